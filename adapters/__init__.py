@@ -1,0 +1,1 @@
+"""One module per outside system. Import the one that you need."""

@@ -1,0 +1,1 @@
+"""Callback groups, metrics, tracing and the stock training handlers."""

@@ -1,0 +1,13 @@
+import pytest
+from hypothesis import settings
+
+from rlbus.events import Bus
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def bus():
+    with Bus() as bus:
+        yield bus

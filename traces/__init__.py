@@ -1,0 +1,1 @@
+"""The trace format: reading, replay and reports."""

@@ -1,0 +1,1 @@
+"""Schedules, and small numeric and container helpers."""

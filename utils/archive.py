@@ -1,0 +1,156 @@
+"""Plain data and arrays in one `.npz` file, without pickle.
+
+The member `manifest` holds the UTF-8 bytes of `{"kind": ..., "format": ..., "data": ...}`.
+What JSON cannot say is written as `{"$": tag, "value": ...}`; an array's value names its member.
+"""
+
+import json
+import math
+import zipfile
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rlbus.utils.files import StrPath, replacing
+
+MAX_BYTES = 2**30
+"""The most that a file's members may expand to."""
+
+_SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+class ArchiveError(ValueError):
+    """A file cannot be read, or a value cannot be stored."""
+
+
+def write_archive(path: StrPath, data: Any, *, kind: str, version: int) -> None:
+    """Store `data` whole, or leave what was at `path` as it was."""
+    arrays: dict[str, Any] = {}
+    try:
+        manifest = {"kind": kind, "format": version, "data": _encode(data, arrays, "data")}
+    except RecursionError:
+        raise ArchiveError(f"cannot write {path}: the data is cyclic or too deep") from None
+    except ArchiveError as error:
+        raise ArchiveError(f"cannot write {path}: {error}") from None
+    arrays["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
+    size = sum(array.nbytes + 1024 for array in arrays.values())  # with room for each header
+    if size > MAX_BYTES:
+        raise ArchiveError(f"cannot write {path}: {size:,} bytes pass the limit of {MAX_BYTES:,}")
+    with replacing(path) as file:
+        np.savez(file, **arrays)
+
+
+def read_archive(path: StrPath, *, kind: str, version: int) -> Any:
+    """Return the data of a file of this `kind` whose format is no newer than `version`."""
+    try:
+        with zipfile.ZipFile(path) as file:
+            size = sum(member.file_size for member in file.infolist())
+            if size > MAX_BYTES:
+                raise ArchiveError(f"it expands to {size:,} bytes, past the limit of {MAX_BYTES:,}")
+            if "manifest.npy" not in file.namelist():
+                raise ArchiveError(f"it has no manifest, so it is not an rlbus {kind}")
+            unread = set(file.namelist())
+            manifest = json.loads(_read_array(file, unread, "manifest").tobytes())
+            if manifest["kind"] != kind:
+                raise ArchiveError(f"expected an rlbus {kind}, found {manifest['kind']!r:.80}")
+            if manifest["format"] not in range(1, version + 1):
+                raise ArchiveError(
+                    f"it has format {manifest['format']!r:.20} and this rlbus reads up to format "
+                    f"{version}; a newer format needs a newer rlbus"
+                )
+            return _decode(manifest["data"], file, unread)
+    except ArchiveError as error:
+        raise ArchiveError(f"cannot read {path}: {error}") from None
+    except OSError as error:
+        raise ArchiveError(f"cannot read {path}: {error.strerror or error}") from error
+    except Exception as error:  # zipfile, zlib, json and NumPy each have errors of their own
+        raise ArchiveError(
+            f"cannot read {path}: it is empty, cut short, damaged or not an rlbus {kind} "
+            f"({type(error).__name__}: {error!s:.200})"
+        ) from error
+
+
+def storable(value: Any) -> bool:
+    """Tell whether `write_archive` can store this value."""
+    try:
+        _encode(value, {}, "")
+    except (ArchiveError, RecursionError):
+        return False
+    return True
+
+
+def _encode(value: Any, arrays: dict[str, Any], where: str) -> Any:
+    def items(values: Any) -> list[Any]:
+        return [_encode(item, arrays, f"{where}[{i}]") for i, item in enumerate(values)]
+
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        name = f"array{len(arrays)}"
+        arrays[name] = np.asarray(value)
+        return {"$": "array" if isinstance(value, np.ndarray) else "scalar", "value": name}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$": "float", "value": repr(value)}
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if isinstance(value, list):
+        return items(value)
+    if isinstance(value, Mapping):
+        if "$" in value or not all(isinstance(key, str) for key in value):
+            return {"$": "dict", "value": items(map(list, value.items()))}
+        return {key: _encode(item, arrays, f"{where}.{key}") for key, item in value.items()}
+    if isinstance(value, deque):
+        return {"$": "deque", "value": [items(value), value.maxlen]}
+    if isinstance(value, bytes):
+        return {"$": "bytes", "value": value.hex()}
+    for tag, cls in _SEQUENCES.items():
+        if isinstance(value, cls):
+            return {"$": tag, "value": items(value)}
+    raise ArchiveError(
+        f"{where} has type {type(value).__name__}; only numbers, text, bytes, numeric arrays "
+        "and containers of those can be stored"
+    )
+
+
+def _decode(node: Any, file: zipfile.ZipFile, unread: set[str]) -> Any:
+    if isinstance(node, list):
+        return [_decode(item, file, unread) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if "$" not in node:
+        return {key: _decode(item, file, unread) for key, item in node.items()}
+    value = _decode(node["value"], file, unread)
+    match node["$"]:
+        case "array":
+            return _read_array(file, unread, value)
+        case "scalar":
+            return _read_array(file, unread, value)[()]
+        case "float":
+            return float(value)
+        case "dict":
+            return dict(value)
+        case "deque":
+            return deque(*value)
+        case "bytes":
+            return bytes.fromhex(value)
+        case tag:
+            return _SEQUENCES[tag](value)
+
+
+def _read_array(file: zipfile.ZipFile, unread: set[str], name: str) -> Any:
+    member = file.getinfo(f"{name}.npy")
+    unread.remove(member.filename)  # naming one member many times would get round the limit
+    with file.open(member) as stream:
+        # NumPy allocates what the header claims before it reads, so look at the claim first.
+        np.lib.format.read_magic(stream)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+        if dtype.hasobject:
+            raise ArchiveError("it holds pickled objects, which rlbus never loads")
+        claimed = math.prod(shape) * dtype.itemsize
+        if claimed != member.file_size - stream.tell():
+            raise ArchiveError(
+                f"{name} claims {claimed:,} bytes and holds {member.file_size - stream.tell():,} "
+                f"(the limit is {MAX_BYTES:,})"
+            )
+        stream.seek(0)
+        return np.lib.format.read_array(stream, allow_pickle=False)

@@ -1,0 +1,315 @@
+"""Any value as one line of strict JSON of bounded size, with notes on what that changed."""
+
+import dataclasses
+import enum
+import math
+import numbers
+import os
+import traceback
+from argparse import Namespace
+from collections import deque
+from collections.abc import Collection, Iterable, Mapping
+from itertools import chain, islice
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+import orjson
+
+MAX_LINE_BYTES = 2**16 - 32
+"""The longest encoded line: under 64 KiB, with room for the mark on a first line."""
+
+SMALL_ARRAY = 64
+"""Arrays with more elements are written as their shape, dtype and range."""
+
+_MAX_SCANNED = 2**26  # a range takes a pass over the array
+_MAX_VALUES = 2**15  # more cannot fit in a line, so a walk that meets more gives up
+_MAX_KEY = 200
+
+
+class _Limits(NamedTuple):
+    top_keys: int  # of the line, its data and each field: where results and summaries are
+    keys: int
+    items: int
+    text: int
+    depth: int
+
+
+# Tried in turn until the line fits. Tightening everywhere at once cuts the large values and
+# keeps their small neighbours, which filling the line in order would lose.
+_LIMITS = (
+    _Limits(4096, 4096, 2048, 16384, 24),
+    _Limits(2048, 256, 64, 2048, 10),
+    _Limits(1024, 32, 8, 256, 6),
+    _Limits(512, 8, 0, 200, 4),
+    _Limits(128, 0, 0, 200, 3),
+    _Limits(16, 0, 0, 200, 3),
+)
+
+
+class _TooLarge(Exception):
+    pass
+
+
+def encode(line: dict[str, Any]) -> bytes:
+    """Return the line as JSON with its line end, adding `non_finite` and `cut` if needed.
+
+    >>> encode({"data": {"loss": float("nan")}})
+    b'{"data":{"loss":null},"non_finite":{"data.loss":"nan"}}\\n'
+    """
+    for limits in _LIMITS:
+        try:
+            encoded = _Walk(limits).line(line)
+        except (_TooLarge, RecursionError):
+            continue
+        if len(encoded) <= MAX_LINE_BYTES:
+            return encoded
+    walk = _Walk(_LIMITS[-1])
+    walk.cut["data"] = "too large"
+    return walk.line({**line, "data": {}})
+
+
+def decoded_data(line: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a parsed line's `data` with NaN and infinity in the places of their nulls."""
+    data: dict[str, Any] = line["data"]
+    if places := line.get("non_finite"):
+        data = _restored(data, "data", places)
+    return data
+
+
+def type_name(value: Any) -> str:
+    return f"<{type(value).__name__}>"
+
+
+def _restored(value: Any, path: str, places: Mapping[str, str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _restored(sub, _join(path, key), places) for key, sub in value.items()}
+    if isinstance(value, list):
+        return [_restored(sub, _join(path, i), places) for i, sub in enumerate(value)]
+    return float(places[path]) if value is None and path in places else value
+
+
+def _join(path: str, key: str | int) -> str:
+    if isinstance(key, str) and ("." in key or "\\" in key):  # or two places could share a path
+        key = key.replace("\\", "\\\\").replace(".", "\\.")
+    return f"{path}.{key}" if path else str(key)
+
+
+def _valid(text: str) -> str:
+    """Spell out lone surrogates, which UTF-8 cannot hold."""
+    return str.encode(text, errors="backslashreplace").decode()
+
+
+class _Walk:
+    """One attempt at a line, under one set of limits."""
+
+    __slots__ = ("cut", "left", "limits", "non_finite", "within")
+
+    def __init__(self, limits: _Limits) -> None:
+        self.limits = limits
+        self.left = _MAX_VALUES
+        self.within: list[int] = []
+        self.non_finite: dict[str, str] = {}
+        self.cut: dict[str, str] = {}
+
+    def line(self, line: dict[str, Any]) -> bytes:
+        plain = self.mapping(line, "", 0)
+        if self.non_finite:
+            plain["non_finite"] = self.non_finite
+        if self.cut:
+            plain["cut"] = self.cut
+        return orjson.dumps(plain, option=orjson.OPT_APPEND_NEWLINE)
+
+    def spend(self, values: int) -> None:
+        self.left -= values
+        if self.left < 0:
+            raise _TooLarge
+
+    def mapping(self, value: dict[Any, Any], path: str, depth: int) -> dict[str, Any]:
+        size = len(value)
+        limit = self.limits.top_keys if depth < 3 else self.limits.keys
+        if size > limit:
+            # Both ends, since handlers add their figures after the user's.
+            ends = islice(value, limit // 2), reversed(list(islice(reversed(value), limit // 2)))
+            value = {key: value[key] for key in chain(*ends)}
+            self.cut[path] = f"{size - len(value)} of {size} keys"
+            size = limit
+        self.spend(size)
+        plain = value.copy()
+        for key, item in value.items():
+            if type(key) is not str or not key.isascii() or len(key) > _MAX_KEY:
+                return self.odd_mapping(value, path, depth)
+            # Most values are right as they are, and this loop is most of a line's cost.
+            kind = type(item)
+            if kind is float:
+                if item - item == 0.0:
+                    continue
+            elif kind is int:
+                if -(2**63) <= item < 2**64:
+                    continue
+            elif kind is str:
+                if len(item) <= _MAX_KEY and item.isascii():
+                    continue
+            elif kind is bool or item is None:
+                continue
+            plain[key] = self.value(item, _join(path, key), depth + 1)
+        return plain
+
+    def odd_mapping(self, value: dict[Any, Any], path: str, depth: int) -> dict[str, Any]:
+        plain: dict[str, Any] = {}
+        taken = {key for key in value if type(key) is str}
+        for key, item in value.items():
+            try:
+                whole = key if type(key) is str else str(key)
+            except Exception:
+                whole = type_name(key)
+            name = _valid(whole[:_MAX_KEY])
+            if type(key) is not str or name != key:
+                if name in taken:
+                    name = f"{name} #{len(plain)}"
+                    while name in taken:
+                        name += "'"
+                taken.add(name)
+                if name != whole:
+                    self.cut[_join(path, name)] = "key renamed"
+            plain[name] = self.value(item, _join(path, name), depth + 1)
+        return plain
+
+    def value(self, value: Any, path: str, depth: int) -> Any:
+        try:
+            if type(value) is dict:
+                return self.nested(value, value, path, depth)
+            return self.convert(value, path, depth)
+        except _TooLarge:
+            raise
+        except Exception as error:  # whatever a foreign object's methods raise
+            self.cut[path] = f"unprintable ({type(error).__name__})"
+            return _valid(type_name(value))
+
+    def convert(self, value: Any, path: str, depth: int) -> Any:
+        if value is None or type(value) is bool:
+            return value
+        if isinstance(value, float | np.floating):
+            return self.number(float(value), path)
+        if isinstance(value, np.ndarray):
+            return self.array(value, path, depth)
+        if isinstance(value, str):
+            return self.text(value, path)
+        if isinstance(value, np.datetime64 | np.timedelta64):  # NumPy calls the latter an integer
+            return str(value)
+        if isinstance(value, numbers.Integral):
+            return self.integer(int(value), path)
+        if isinstance(value, np.bool_):
+            return bool(value)
+        if isinstance(value, numbers.Real):
+            return self.number(float(value), path)
+        if isinstance(value, list | tuple | set | frozenset | deque | range):
+            return self.nested(value, value, path, depth)
+        if (fields := _fields(value)) is not None:
+            return self.nested(value, fields, path, depth)
+        if hasattr(type(value), "tolist") and hasattr(type(value), "shape"):
+            return self.array(value, path, depth)
+        if isinstance(value, os.PathLike):
+            return self.text(os.fsdecode(value), path)
+        if isinstance(value, enum.Enum):
+            return self.text(str(value), path)
+        if isinstance(value, bytes | bytearray):
+            value = value[: self.limits.text + 1]
+        return self.text(repr(value), path)
+
+    def nested(self, owner: Any, content: Collection[Any], path: str, depth: int) -> Any:
+        if depth > self.limits.depth or id(owner) in self.within:
+            self.cut[path] = "cycle" if id(owner) in self.within else "too deep"
+            return _valid(type_name(owner))
+        self.within.append(id(owner))
+        try:
+            if type(content) is dict:
+                return self.mapping(content, path, depth)
+            size = len(content)
+            if size <= self.limits.items:
+                return self.items(content, size, path, depth)
+            # Not a shorter list, whose sum or mean would pass for the whole one's.
+            shown = min(self.limits.items, 8)
+            self.cut[path] = f"{size - shown} of {size} items"
+            return {"length": size, "first": self.items(content, shown, f"{path}.first", depth)}
+        finally:
+            self.within.pop()
+
+    def items(self, items: Iterable[Any], count: int, path: str, depth: int) -> list[Any]:
+        self.spend(count)
+        return [
+            item
+            if type(item) is float and item - item == 0.0
+            else self.value(item, f"{path}.{i}", depth + 1)
+            for i, item in enumerate(islice(items, count))
+        ]
+
+    def number(self, value: float, path: str) -> float | None:
+        if math.isfinite(value):
+            return value
+        self.non_finite[path] = repr(value)
+        return None
+
+    def integer(self, value: int, path: str) -> int | str:
+        if -(2**63) <= value < 2**64:
+            return value
+        # Readers of JSON would round it to a float, or refuse the line.
+        self.cut[path] = "integer past 64 bits"
+        return str(value) if value.bit_length() <= 512 else f"<int of {value.bit_length()} bits>"
+
+    def text(self, value: str, path: str) -> str:
+        size, limit = len(value), self.limits.text
+        if size > limit:
+            self.cut[path] = f"{size - limit} of {size} characters"
+            value = f"{value[: limit // 2]}…{value[-(limit // 2) :]}"
+        self.spend(len(value) // 8)
+        return _valid(value)
+
+    def array(self, value: Any, path: str, depth: int) -> Any:
+        """Take a NumPy array, or another library's tensor without moving a large one."""
+        shape = [int(length) for length in value.shape]
+        size = math.prod(shape)
+        kind = value.dtype.kind if isinstance(value, np.ndarray) else None
+        # An empty array of shape (1000000, 0) is a million lists.
+        if (size or math.prod(filter(None, shape))) <= max(min(SMALL_ARRAY, self.limits.items), 1):
+            listed = value.tolist()
+            if kind in ("b", "i", "u") or (
+                kind == "f" and value.itemsize <= 8 and np.isfinite(value).all()
+            ):
+                self.spend(size)
+                return listed
+            return self.value(listed, path, depth + (not shape and kind == "O"))
+        summary: dict[str, Any] = {"shape": shape, "dtype": str(value.dtype)}
+        if kind in ("b", "i", "u", "f") and 0 < size <= _MAX_SCANNED:
+            summary.update(min=value.min().item(), max=value.max().item())
+        self.spend(len(shape) + 4)
+        for end in summary.keys() & {"min", "max"}:
+            summary[end] = self.value(summary[end], f"{path}.{end}", depth)
+        return summary
+
+
+def _fields(value: Any) -> dict[Any, Any] | None:
+    """Return the content of what is written as an object, or `None` for anything else."""
+    if isinstance(value, dict):
+        return dict(dict.items(value))  # a batch class may count rows, or convert on access
+    if isinstance(value, Mapping):
+        return dict(islice(value.items(), _MAX_VALUES))
+    if isinstance(value, BaseException):
+        try:
+            message = str(value)
+        except Exception:
+            message = type_name(value)
+        return {
+            "type": type(value).__name__,
+            "message": message,
+            "traceback": "".join(traceback.format_exception(value)),
+        }
+    if isinstance(value, Namespace | SimpleNamespace):
+        return dict(vars(value))
+    # A field that its class keeps out of `repr` may be a secret.
+    if dataclasses.is_dataclass(type(value)):
+        return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.repr}
+    if attrs.has(type(value)):
+        return {f.name: getattr(value, f.name) for f in attrs.fields(type(value)) if f.repr}
+    return None

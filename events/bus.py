@@ -71,6 +71,8 @@ class Bus(Dispatcher):
         """
         check_event_class(event_class)
         check_callable(fn, None)
+        if isinstance(fn, StreamHandler):
+            raise TypeError(f"{type(fn).__name__} must hear every step: pass it to bus.add")
         options = Options(
             priority=priority,
             source=source,

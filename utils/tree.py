@@ -56,3 +56,17 @@ def take_rows(batch: Any, rows: Any) -> Any:
 def stack_rows(rows: Sequence[Any]) -> Any:
     """Join single values into a batch, in new arrays."""
     return map_leaves(lambda *values: np.array(values), *rows)
+
+
+def with_rows(batch: Any, rows: Any, values: Any) -> Any:
+    """Return a copy of the batch in which these rows hold `values`."""
+    if isinstance(batch, dict):
+        return {key: with_rows(sub, rows, values[key]) for key, sub in batch.items()}
+    if isinstance(batch, np.ndarray):
+        batch = batch.copy()
+        batch[rows] = values
+        return batch
+    if isinstance(batch, tuple) and not isinstance(batch[0], str):
+        return tuple(with_rows(sub, rows, part) for sub, part in zip(batch, values, strict=True))
+    replaced = dict(zip(rows, values, strict=True))
+    return type(batch)(replaced.get(row, old) for row, old in enumerate(batch))

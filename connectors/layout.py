@@ -1,0 +1,216 @@
+"""A space seen as a list of leaves, and the check that a batch fits it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+from numpy.typing import NDArray
+
+from rlbus.connectors.errors import ConnectorError
+
+ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def to_numpy(value: Any) -> NDArray[Any]:
+    """Convert an array-like value. Tensors are known by their methods, so nothing is imported."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        if "bfloat16" in str(value.dtype):  # NumPy has no such type
+            value = value.float()
+        value = value.numpy()
+    array = np.asarray(value)
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
+def add_row_axis(value: Any) -> Any:
+    """Make a batch of one from a value that has no space, such as a policy's extras."""
+    if isinstance(value, Mapping):
+        return {key: add_row_axis(sub) for key, sub in value.items()}
+    if isinstance(value, tuple) or is_list_of_arrays(value):
+        return tuple(map(add_row_axis, value))
+    return to_numpy(value)[None]
+
+
+def is_list_of_arrays(value: Any) -> bool:
+    """Tell a list that stands for a tuple, as recurrent states often do, from a list of numbers."""
+    return isinstance(value, list) and any(getattr(item, "shape", ()) for item in value)
+
+
+def sorted_keys(space: spaces.Dict) -> list[Any]:
+    return sorted(space.spaces, key=lambda key: (type(key).__name__, key))
+
+
+def _walk(space: Space[Any], path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if isinstance(space, spaces.Dict):
+        for key in sorted_keys(space):
+            yield from _walk(space[key], (*path, key))
+    elif isinstance(space, spaces.Tuple):
+        for index, sub in enumerate(space.spaces):
+            yield from _walk(sub, (*path, index))
+    else:
+        yield path, space
+
+
+class Layout:
+    """The leaves of a space: Dict keys sorted, Tuples in order.
+
+    `what` begins every error, as in `"FrameStack: obs"`.
+    """
+
+    def __init__(self, space: Space[Any], what: str) -> None:
+        if not isinstance(space, Space):
+            raise ConnectorError(f"{what}: expected a gymnasium space, found {space!r}")
+        self.space = space
+        self.what = what
+        self.paths = [path for path, _ in _walk(space, ())]
+        self.leaves: list[Any] = [leaf for _, leaf in _walk(space, ())]
+        self.is_nested = self.paths != [()]
+        self._shape = space.shape if isinstance(space, ARRAY_SPACES) else None
+        self._dtype = space.dtype
+
+    def name(self, index: int) -> str:
+        return self._at(self.paths[index])
+
+    def require_arrays(self) -> "Layout":
+        for index, leaf in enumerate(self.leaves):
+            if not isinstance(leaf, ARRAY_SPACES):
+                raise ConnectorError(
+                    f"{self.name(index)}: expected Box, Discrete, MultiDiscrete or MultiBinary, "
+                    f"found {leaf}"
+                )
+        return self
+
+    def split(self, value: Any) -> list[Any]:
+        """Return the value's leaves, after checking that it has the space's structure."""
+        return list(self._split(self.space, value, ())) if self.is_nested else [value]
+
+    def join(self, leaves: Sequence[Any]) -> Any:
+        """Undo `split`."""
+        return _join(self.space, iter(leaves), dict, tuple) if self.is_nested else leaves[0]
+
+    def join_spaces(self, leaves: Sequence[Space[Any]]) -> Space[Any]:
+        """Return a space of this structure with other leaves."""
+        space: Space[Any] = _join(self.space, iter(leaves), spaces.Dict, spaces.Tuple)
+        return space
+
+    def fit(self, batch: Any, rows: int) -> Any:
+        """Return the batch as arrays of the space's dtypes, or raise if that would change it."""
+        if (
+            type(batch) is np.ndarray
+            and batch.dtype is self._dtype
+            and batch.shape[1:] == self._shape
+            and batch.shape[:1] == (rows,)
+        ):
+            return batch
+        leaves = self.arrays(batch, rows)
+        return self.join([self._cast(index, leaf) for index, leaf in enumerate(leaves)])
+
+    def arrays(self, batch: Any, rows: int | None) -> list[Any]:
+        """Return the leaves as numeric arrays of the right shapes, in their own dtypes."""
+        leaves = self.split(batch)
+        for index, space in enumerate(self.leaves):
+            if not isinstance(space, ARRAY_SPACES):
+                continue
+            leaves[index] = array = self._numbers(index, leaves[index])
+            if rows is None:
+                rows = len(array) if array.ndim else 1
+            expected = (rows, *(space.shape or ()))
+            if array.shape != expected:
+                raise ConnectorError(
+                    f"{self.name(index)}: expected shape {expected} "
+                    f"({rows} rows of {space.shape}), found {array.shape}"
+                )
+        return leaves
+
+    def batch_of_one(self, value: Any) -> Any:
+        """Give a bare value a row axis, in new arrays."""
+        leaves = self.split(value)
+        for index, space in enumerate(self.leaves):
+            if not isinstance(space, ARRAY_SPACES):
+                leaves[index] = [leaves[index]]
+                continue
+            array = self._numbers(index, leaves[index])
+            leaves[index] = array[None].copy()
+        return self.join(leaves)
+
+    def contains(self, batch: Any) -> bool:
+        """Tell whether every value of a batch that fits is within the bounds."""
+        for space, leaf in zip(self.leaves, self.split(batch), strict=True):
+            if isinstance(space, ARRAY_SPACES):
+                low, high = bounds(space)
+                if not np.all((leaf >= low) & (leaf <= high)):
+                    return False
+        return True
+
+    def zeros(self) -> Any:
+        return self.join([np.zeros(leaf.shape, leaf.dtype) for leaf in self.leaves])
+
+    def _at(self, path: tuple[Any, ...]) -> str:
+        return self.what + "".join(f"[{key!r}]" for key in path)
+
+    def _numbers(self, index: int, value: Any) -> NDArray[Any]:
+        try:
+            array = value if type(value) is np.ndarray else to_numpy(value)
+        except ValueError as error:
+            raise ConnectorError(f"{self.name(index)}: expected an array: {error}") from None
+        if array.dtype.kind not in "fiub":
+            found = type(value).__name__ if array.ndim == 0 else f"dtype {array.dtype}"
+            raise ConnectorError(
+                f"{self.name(index)}: expected an array of dtype {self.leaves[index].dtype}, "
+                f"found {found}"
+            )
+        return array
+
+    def _cast(self, index: int, array: Any) -> Any:
+        space = self.leaves[index]
+        if not isinstance(space, ARRAY_SPACES) or array.dtype == space.dtype:
+            return array
+        dtype = np.dtype(space.dtype)
+        if dtype.kind == "f":
+            return array.astype(dtype)
+        if array.dtype.kind != "f" and np.array_equal(cast := array.astype(dtype), array):
+            return cast
+        raise ConnectorError(f"{self.name(index)}: expected dtype {dtype}, found {array.dtype}")
+
+    def _split(self, space: Space[Any], value: Any, path: tuple[Any, ...]) -> Iterator[Any]:
+        if isinstance(space, spaces.Dict):
+            if not isinstance(value, Mapping) or value.keys() != space.spaces.keys():
+                found = (
+                    f"keys {list(value)}" if isinstance(value, Mapping) else type(value).__name__
+                )
+                raise ConnectorError(
+                    f"{self._at(path)}: expected a dict with keys {list(space.spaces)}, "
+                    f"found {found}"
+                )
+            for key in sorted_keys(space):
+                yield from self._split(space[key], value[key], (*path, key))
+        elif isinstance(space, spaces.Tuple):
+            if not isinstance(value, tuple | list) or len(value) != len(space):
+                found = f"{len(value)}" if isinstance(value, tuple | list) else type(value).__name__
+                raise ConnectorError(
+                    f"{self._at(path)}: expected a tuple of {len(space)}, found {found}"
+                )
+            for index, sub in enumerate(space.spaces):
+                yield from self._split(sub, value[index], (*path, index))
+        else:
+            yield value
+
+
+def _join(space: Space[Any], leaves: Iterator[Any], as_dict: Any, as_tuple: Any) -> Any:
+    if isinstance(space, spaces.Dict):
+        parts = {key: _join(space[key], leaves, as_dict, as_tuple) for key in sorted_keys(space)}
+        return as_dict([(key, parts[key]) for key in space.spaces])
+    if isinstance(space, spaces.Tuple):
+        return as_tuple([_join(sub, leaves, as_dict, as_tuple) for sub in space.spaces])
+    return next(leaves)
+
+
+def bounds(leaf: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the lowest and highest values of an array space, both included."""
+    if isinstance(leaf, spaces.Box):
+        return leaf.low, leaf.high
+    if isinstance(leaf, spaces.MultiBinary):
+        return np.zeros(leaf.shape, leaf.dtype), np.ones(leaf.shape, leaf.dtype)
+    size = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
+    return np.asarray(leaf.start), np.asarray(leaf.start + size - 1)

@@ -2,6 +2,9 @@ import pytest
 from hypothesis import settings
 
 from rlbus.events import Bus
+from support.loopback import stay_on_loopback
+
+stay_on_loopback()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import attrs
@@ -43,8 +44,7 @@ class Layout(NamedTuple):
     framework: tuple[str, ...]  # likewise, and otherwise only the type is named
 
 
-@functools.lru_cache(maxsize=512)
-def layout_of(cls: type[Event]) -> Layout:
+def _layout(cls: type[Event]) -> Layout:
     # A user's own field may be called `policy` or `episode` and hold plain data.
     ours = {
         field.name
@@ -57,6 +57,9 @@ def layout_of(cls: type[Event]) -> Layout:
     framework = tuple(name for name in names if name in ours & _FRAMEWORK)
     plain = tuple(name for name in names if name not in optional + framework)
     return Layout(event_name(cls), plain, optional, framework)
+
+
+layout_of: Callable[[type[Event]], Layout] = functools.lru_cache(maxsize=512)(_layout)
 
 
 class Lines:

@@ -1,0 +1,196 @@
+"""Emitting a trace's lines again as events."""
+
+import warnings
+from collections import Counter
+from typing import Any
+
+import attrs
+import numpy as np
+
+from rlbus.events import (
+    AlgorithmEnd,
+    Bus,
+    Clock,
+    Episode,
+    EpisodeAborted,
+    EpisodeEnd,
+    EpisodeEvent,
+    EpisodeStep,
+    Event,
+    HandlerFailed,
+    LearningEvent,
+    StepEvent,
+    event_classes,
+)
+from rlbus.traces.encoding import decoded_data
+from rlbus.traces.lines import layout_of
+from rlbus.traces.reading import Line, Reader, TraceWarning
+from rlbus.traces.runs import lines_by_run, read_runs
+from rlbus.utils.files import StrPath
+
+_ARRAYS = frozenset(
+    {"obs", "raw_obs", "action", "policy_action", "extras", "postprocessed_batch", "train_batch"}
+)
+
+
+class RecordedError(Exception):
+    """Stands for an exception in a replayed event. The recorded traceback is its note."""
+
+
+def replay(
+    path: StrPath,
+    bus: Bus,
+    *,
+    run: int | None = None,
+    undone: bool = False,
+    skip_bad: bool = False,
+) -> int:
+    """Emit a trace's lines on `bus` with the clock as recorded, and return how many were emitted.
+
+    `run` picks one run of the file by its index. Work that a resume undid is left out, as it was
+    lost to the live handlers too, unless `undone` is set. The whole file is checked before
+    anything is emitted, and the replay ends as soon as a handler requests a stop.
+    """
+    reader = Reader(path, skip_bad=skip_bad)
+    runs = read_runs(reader)
+    if run is not None and not -len(runs) <= run < len(runs):
+        raise IndexError(f"{path} holds {len(runs)} run(s), so there is no run {run}")
+    builder = _Builder()
+    skipped: Counter[str] = Counter()
+    count = cut = 0
+    outer_name = bus.run_name
+    if outer_name is None:
+        bus.stop_reason = None  # as a new run does
+    try:
+        for index, is_undone, line in lines_by_run(reader, runs):
+            if bus.stop_requested:
+                break
+            if (is_undone and not undone) or (run is not None and index != run % len(runs)):
+                continue
+            _set_clock(bus.clock, line, jumped=not count)
+            try:
+                event = builder.event(line["event"], decoded_data(line), line)
+            except _Unfit as why:
+                skipped[f"{line['event']!r:.60} ({why})"] += 1
+                continue
+            bus.run_name = line["run"]
+            bus.relay(event)
+            count += 1
+            cut += "cut" in line
+    finally:
+        bus.run_name = outer_name
+        bus.clock.hold(None)
+    notes = [f"skipped {n:,} of {what}" for what, n in skipped.most_common(10)]
+    if len(skipped) > 10:
+        notes.append(f"{skipped.total():,} lines were skipped in all")
+    if cut:
+        notes.append(f"{cut:,} event(s) had values that were cut when they were recorded")
+    if notes:
+        warnings.warn(f"{path}: {'; '.join(notes)}", TraceWarning, stacklevel=2)
+    return count
+
+
+def _set_clock(clock: Clock, line: Line, *, jumped: bool) -> None:
+    clock.steps = line["step"]
+    clock.agent_steps = line.get("agent_steps", clock.steps)
+    clock.episodes, clock.iterations = line["episodes"], line["iteration"]
+    seconds = line.get("seconds", 0.0)
+    if jumped or "format" in line or line["event"] == "checkpoint_loaded":
+        # This tells `Every` that the clock was set, and has not run.
+        clock.load_state_dict({**clock.state_dict(), "seconds": seconds})
+    clock.hold(seconds)
+
+
+class _Unfit(Exception):
+    """A line cannot be made into an event."""
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self._classes = event_classes()
+        self._open: dict[str, Episode] = {}
+
+    def event(self, name: str, data: dict[str, Any], line: Line) -> Event:
+        why = "no such class is defined"
+        for cls in reversed(self._classes.get(name, [])):
+            try:
+                return self._build(cls, dict(data), line)
+            except Exception as error:  # a user's class may check its fields in any way
+                why = f"its recorded fields do not fit {cls.__name__}: {type(error).__name__}"
+        raise _Unfit(why)
+
+    def _build(self, cls: type[Event], data: dict[str, Any], line: Line) -> Event:
+        layout = layout_of(cls)
+        for name in layout.framework:
+            data.pop(name, None)
+        if issubclass(cls, StepEvent | EpisodeStep | LearningEvent):
+            data.update({name: _arrays(data[name]) for name in data.keys() & _ARRAYS})
+        if issubclass(cls, AlgorithmEnd | HandlerFailed) and data.get("error") is not None:
+            data["error"] = _error(data["error"])
+        if issubclass(cls, HandlerFailed):
+            failed = data["failed_event"]
+            try:
+                data["failed_event"] = self.event(failed["event"], failed["data"], line)
+            except _Unfit:
+                data["failed_event"] = Event(source=line["source"])
+        if "episode" in layout.optional:
+            summary = data.pop("episode", None)
+            if isinstance(summary, dict) or issubclass(cls, EpisodeEvent):
+                is_last = issubclass(cls, EpisodeEnd | EpisodeAborted | LearningEvent)
+                data["episode"] = self._episode(summary, is_last)
+        fields = attrs.fields_dict(cls)
+        arguments = {fields[name].alias or name: data[name] for name in data if fields[name].init}
+        event = cls(**arguments, source=line["source"], runner=line["runner"])
+        for name in data:
+            if not fields[name].init:
+                object.__setattr__(event, name, data[name])
+        return event
+
+    def _episode(self, summary: Any, is_last: bool) -> Episode:
+        custom = summary["custom_data"]
+        episode = Episode.from_summary(
+            id_=summary["id"],
+            episode_return=summary["return"],
+            length=summary["length"],
+            terminated=summary["terminated"],
+            truncated=summary["truncated"],
+            duration_s=summary["duration_s"],
+            custom_data=custom if isinstance(custom, dict) else {},
+            agent_id=_hashable(summary.get("agent_id")),
+            policy_id=_hashable(summary.get("policy_id")),
+            env_episode_id=summary.get("env_episode_id"),
+        )
+        # One object from creation to end, as in a live run, so that a handler finds what it stored.
+        if (known := self._open.pop(episode.id_, None)) is not None:
+            known.custom_data.update(episode.custom_data)
+            episode.custom_data = known.custom_data
+            known.__setstate__(episode.__getstate__())
+            episode = known
+        if not is_last:
+            self._open[episode.id_] = episode
+        return episode
+
+
+def _arrays(value: Any) -> Any:
+    if isinstance(value, dict):  # or the summary of a large array, which stays as it is
+        is_summary = {"shape", "dtype"} <= value.keys()
+        return value if is_summary else {key: _arrays(sub) for key, sub in value.items()}
+    if not isinstance(value, list):
+        return value
+    try:
+        array = np.array(value)
+    except ValueError:  # a tuple of arrays of different shapes
+        return tuple(map(_arrays, value))
+    return array if array.dtype.kind in "biuf" else value
+
+
+def _hashable(value: Any) -> Any:
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value
+
+
+def _error(recorded: Any) -> RecordedError:
+    if not isinstance(recorded, dict):
+        return RecordedError(recorded)
+    error = RecordedError(f"{recorded.get('type')}: {recorded.get('message')}")
+    error.add_note(str(recorded.get("traceback", "")))
+    return error

@@ -1,0 +1,166 @@
+"""On the driver: counting the runners' replies, and emitting their events on live episodes."""
+
+import operator
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlbus.adapters.ray_edits import apply_edits
+from rlbus.adapters.ray_messages import Note, Reply, Update, unpack
+from rlbus.connectors import Pipeline
+from rlbus.events import Bus, Episode, EpisodeAborted, EpisodeEvent, Event, StepEvent
+from rlbus.events.dispatch import first_of
+from rlbus.events.episode import COLUMNS, Column
+
+
+class _Mirror:
+    """The store of an episode that runs elsewhere. It grows by updates, at the cost of each."""
+
+    __slots__ = ("_columns", "_history", "_totals")
+
+    def __init__(self, history: int | None) -> None:
+        depth = None if history is None else history + 1
+        held: Any = deque(maxlen=depth), deque(maxlen=history), [], deque(maxlen=depth)
+        self._columns: dict[Column, Any] = dict(zip(COLUMNS, held, strict=True))
+        self._history = history
+        self._totals = 0.0, 0, 0.0
+
+    def extend(self, totals: tuple[float, int, float], items: Sequence[list[Any]]) -> None:
+        self._totals = totals
+        for column, new in zip(self._columns.values(), items, strict=True):
+            column.extend(new)
+
+    def total(self, slot: int) -> float:
+        return self._totals[0]
+
+    def length(self, slot: int) -> int:
+        return self._totals[1]
+
+    def duration(self, slot: int) -> float:
+        return self._totals[2]
+
+    def started(self, slot: int) -> bool:
+        return True
+
+    def span(self, slot: int, column: Column) -> int:
+        return len(self._columns[column])
+
+    def item(self, slot: int, column: Column, back: int) -> Any:
+        return self._columns[column][-1 - back]
+
+    def items(self, slot: int, column: Column) -> Sequence[Any]:
+        return list(self._columns[column])
+
+    def missing(self, column: Column) -> str:
+        return (
+            f"the runners keep history={self._history} steps; "
+            "give RunnerGroup a larger history, or None for all"
+        )
+
+
+class _Live:
+    __slots__ = ("episode", "mirror", "slot")
+
+    def __init__(self, episode: Episode, slot: int) -> None:
+        self.episode, self.slot = episode, slot
+        self.mirror: _Mirror | None = None
+
+
+class Inbox:
+    """Makes the runners look like one vector environment, whose slots are theirs in order.
+
+    A handler's error is held back until everything is delivered, so that no other event is lost.
+    """
+
+    def __init__(
+        self, bus: Bus, pipeline: Pipeline | None, slots: Sequence[int], history: int | None
+    ) -> None:
+        self._bus, self._pipeline, self._history = bus, pipeline, history
+        self._offsets: list[int] = np.cumsum([0, *slots]).tolist()
+        self._open: list[dict[str, _Live]] = [{} for _ in slots]
+        self._error: BaseException | None = None
+
+    def deliver(self, replies: Mapping[int, Reply]) -> None:
+        """Merge the statistics, then emit the events step by step, with the clock beside them."""
+        if not replies:
+            return
+        timeline: list[tuple[int, int, Note]] = []
+        for runner, reply in sorted(replies.items()):
+            notes = unpack(reply.notes, f"the events of runner {runner}")
+            ticks = reply.progress[:, 0].searchsorted([note.steps for note in notes]).tolist()
+            timeline += [(tick, runner, note) for tick, note in zip(ticks, notes, strict=True)]
+        timeline.sort(key=operator.itemgetter(0))  # stable, so each runner's order is kept
+        totals = np.add.reduce([reply.progress for reply in replies.values()]).tolist()
+        if self._pipeline is not None and not self._pipeline.is_view:
+            self._pipeline.merge_statistics([replies[at].statistics for at in sorted(replies)])
+        now = 0
+        try:
+            for tick, runner, note in timeline:
+                if tick != now:
+                    self._advance(totals[now], totals[tick])
+                    now = tick
+                self._apply(runner, note)
+        finally:
+            self._advance(totals[now], totals[-1])
+        for reply in replies.values():
+            if reply.stop_reason is not None:
+                self._bus.request_stop(reply.stop_reason)
+
+    def abort(self, runner: int) -> None:
+        """End the episodes that a runner will never finish."""
+        lost, self._open[runner] = self._open[runner], {}
+        for live in sorted(lost.values(), key=operator.attrgetter("slot")):
+            self.emit(EpisodeAborted(episode=live.episode, env_index=live.slot, runner=runner))
+
+    def emit(self, event: Event) -> None:
+        try:
+            if not self._bus.closed:
+                self._bus.emit(event)
+        except BaseException as error:
+            self._error = first_of(self._error, error)
+
+    def raise_held(self) -> None:
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+
+    def _advance(self, before: list[int], after: list[int]) -> None:
+        self._bus.clock.advance(after[0] - before[0], after[1] - before[1])
+
+    def _apply(self, runner: int, note: Note) -> None:
+        _, sent, update = note
+        live = None if update is None else self._updated(runner, update)
+        if isinstance(sent, bytes):
+            event = unpack(sent, f"an event of runner {runner}")
+            event.runner = runner
+            start, stop = self._offsets[runner : runner + 2]
+            if isinstance(event, StepEvent):
+                event.slots = np.arange(start, stop) if event.slots is None else event.slots + start
+            elif isinstance(event, EpisodeEvent):
+                event.env_index += start
+                event.episode = event.episode if live is None else live.episode
+            self.emit(event)
+        elif sent is not None and live is not None:
+            cls: Any = sent
+            self.emit(cls(episode=live.episode, env_index=live.slot, runner=runner))
+
+    def _updated(self, runner: int, update: Update) -> _Live:
+        known = self._open[runner]
+        live = known.get(update.id_)
+        if live is None:
+            slot = self._offsets[runner] + update.slot
+            live = known[update.id_] = _Live(Episode(update.id_), slot)
+        if update.is_last:
+            del known[update.id_]
+        episode = live.episode
+        episode.is_terminated, episode.is_truncated = update.terminated, update.truncated
+        if update.totals is not None:
+            if live.mirror is None:
+                live.mirror = _Mirror(self._history)
+                episode.__setstate__({"_store": live.mirror})
+            live.mirror.extend(update.totals, update.items)
+        if update.edits:
+            apply_edits(episode.custom_data, update.edits)
+        return live

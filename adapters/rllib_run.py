@@ -1,0 +1,149 @@
+"""The bus of one RLlib algorithm in one process: its run, its clock and its end."""
+
+import atexit
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+from rlbus.connectors import Pipeline
+from rlbus.events import AlgorithmEnd, AlgorithmEvent, AlgorithmInit, Bus, TrainResult
+
+STOP_KEY = "rlbus_stop_requests"
+"""The metric in which a remote runner's request to stop travels to the driver."""
+
+
+class Run:
+    """What the callback objects of an algorithm and its local runners, or of a remote one, share.
+
+    RLlib has no hook for a crash or for the end, so `step` and `cleanup` are watched on the one
+    algorithm object.
+    """
+
+    def __init__(self, make_bus: Callable[[], Bus]) -> None:
+        self.bus = bus = make_bus()
+        if not isinstance(bus, Bus):
+            raise TypeError(f"bus_callback: expected make_bus to return a Bus, found {bus!r}")
+        if bus.closed:
+            raise ValueError(
+                "bus_callback: make_bus returned a closed bus. Stopping an algorithm closes its "
+                "bus, so build a new one in each call"
+            )
+        if any(isinstance(one, Pipeline) and one.source == "train" for one in bus.handlers):
+            raise ValueError(
+                "bus_callback: a pipeline on this bus would transform nothing, since RLlib steps "
+                "the environments; give as_connector(pipeline) to env_to_module_connector instead"
+            )
+        self.algorithm: Any = None
+        self.evaluates_on_train_runner = False
+        self.runners: set[Callable[[], None]] = set()  # for each, what aborts its open episodes
+        self.is_over = False
+        self._owns_bus = bus.run_name is None  # or the user's own `with bus.run` is around it all
+        self._run: AbstractContextManager[Bus] | None = None
+        self._reported = (0, 0, 0, 0)  # RLlib's counts when they were last read
+        self._old_stack_episodes = 0  # that stack keeps no total
+
+    def begin(self, algorithm: Any) -> None:
+        self.algorithm = algorithm
+        step, cleanup = algorithm.step, algorithm.cleanup
+
+        def watched_step() -> Any:
+            with self._failing():
+                self._start()  # again, if training goes on after a failure
+                self.notice_restore()
+                return step()
+
+        def watched_cleanup() -> None:
+            self.finish(cleanup)
+
+        algorithm.step, algorithm.cleanup = watched_step, watched_cleanup
+        atexit.register(self.finish)
+        self._start()
+
+    def report(self, result: dict[str, Any], metrics_logger: Any) -> None:
+        """Count what remote runners have sampled, and emit the result."""
+        if not self.algorithm.config.enable_env_runner_and_connector_v2:
+            self._old_stack_episodes += result["env_runners"]["num_episodes"]
+        counts = self._counts()
+        if self.algorithm.config.num_env_runners:  # a local runner has counted step by step
+            steps, agent_steps, episodes = (max(0, counts[i] - self._reported[i]) for i in range(3))
+            self.bus.clock.advance(steps, episodes, agent_steps=agent_steps)
+        for part in (result, result.get("evaluation", {})):
+            if reasons := part.get("env_runners", {}).pop(STOP_KEY, None):
+                self.bus.request_stop(reasons if isinstance(reasons, str) else reasons[0])
+        self._reported = counts
+        with self._failing():
+            self.bus.emit(
+                TrainResult(result=result, algorithm=self.algorithm, metrics_logger=metrics_logger)
+            )
+        if self.bus.stop_requested:
+            result["done"] = True  # what Tune stops a trial on
+
+    def notice_restore(self) -> None:
+        """Set the clock to a restored algorithm's counts. Not every restore calls a hook."""
+        counts = self._counts()
+        if counts != self._reported:
+            names = ("steps", "agent_steps", "episodes", "iterations")
+            clock = self.bus.clock
+            clock.load_state_dict({**clock.state_dict(), **dict(zip(names, counts, strict=True))})
+            self._reported = counts
+
+    def leave(self, abort: Callable[[], None]) -> None:
+        """A runner has stopped. Where there is no algorithm, the last one closes the bus."""
+        self.runners.discard(abort)
+        try:
+            abort()
+        finally:
+            if self.algorithm is None and not self.runners:
+                self.finish()
+
+    def finish(self, cleanup: Callable[[], None] = lambda: None) -> None:
+        """Abort the open episodes, end the run while the algorithm still works, and close."""
+        with ExitStack() as stack:  # last to first, and all of them even if one raises
+            if not self.is_over and self._owns_bus:
+                stack.callback(self.bus.close)
+            stack.callback(cleanup)
+            stack.callback(self._end, None)
+            for abort in self.runners:
+                stack.callback(abort)
+            self.is_over = True
+            atexit.unregister(self.finish)
+
+    def _start(self) -> None:
+        if self._owns_bus and self.bus.run_name is None:
+            run = self.bus.run(type(self.algorithm).__name__, self.algorithm.config.to_dict())
+            with self.bus.subscribe(AlgorithmInit, self._fill_in, priority=math.inf):
+                run.__enter__()
+            self._run = run
+
+    def _end(self, error: BaseException | None) -> None:
+        run, self._run = self._run, None
+        if run is not None and not self.bus.closed:
+            with self.bus.subscribe(AlgorithmEnd, self._fill_in, priority=math.inf):
+                run.__exit__(error and type(error), error, error and error.__traceback__)
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._end(error)
+            raise
+
+    def _fill_in(self, event: AlgorithmEvent) -> None:
+        event.algorithm, event.metrics_logger = self.algorithm, self.algorithm.metrics
+
+    def _counts(self) -> tuple[int, int, int, int]:
+        """Return RLlib's lifetime steps, agent steps, episodes and iterations."""
+        algorithm = self.algorithm
+        if not algorithm.config.enable_env_runner_and_connector_v2:
+            counters = algorithm._counters  # the old stack has no public way to read them
+            steps = counters["num_env_steps_sampled"], counters["num_agent_steps_sampled"]
+            return *steps, self._old_stack_episodes, algorithm.iteration
+
+        def lifetime(name: str) -> int:
+            count = algorithm.metrics.peek(("env_runners", f"num_{name}_lifetime"), default=0)
+            return int(sum(count.values()) if isinstance(count, Mapping) else count)
+
+        steps = lifetime("env_steps_sampled"), lifetime("agent_steps_sampled")
+        return *steps, lifetime("episodes"), algorithm.iteration

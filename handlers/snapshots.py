@@ -1,0 +1,62 @@
+"""An event, and the bus's clock, as they were at the moment of an emit."""
+
+import copy
+import threading
+from collections import deque
+from typing import Any
+
+import attrs
+import numpy as np
+
+from rlbus.events import Bus, Episode, Event
+
+
+def snapshot(value: Any, seen: dict[int, Any]) -> Any:
+    """Copy events, episodes, containers and arrays. Other objects, such as models, are shared."""
+    if id(value) in seen:
+        return seen[id(value)]
+    twin: Any = value
+    if isinstance(value, Event):
+        twin = seen[id(value)] = copy.copy(value)
+        for field in attrs.fields(type(value)):
+            object.__setattr__(twin, field.name, snapshot(getattr(value, field.name), seen))
+    elif isinstance(value, dict | list):
+        twin = seen[id(value)] = copy.copy(value)
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            twin[key] = snapshot(item, seen)
+    elif isinstance(value, tuple):
+        items = [snapshot(item, seen) for item in value]
+        twin = getattr(value, "_make", tuple)(items)
+    elif isinstance(value, Episode):
+        twin = value.snapshot()
+    elif isinstance(value, np.ndarray | set | deque):
+        twin = value.copy()
+    elif hasattr(value, "detach") and hasattr(value, "clone"):  # a PyTorch tensor
+        twin = value.detach().clone()
+    return twin
+
+
+class _View:
+    """Stands for an object, but for the attributes that the calling thread has pinned."""
+
+    def __init__(self, target: Any) -> None:
+        self._target, self._local = target, threading.local()
+
+    def __getattr__(self, name: str) -> Any:
+        pinned = vars(self._local)
+        return pinned[name] if name in pinned else getattr(self._target, name)
+
+
+class PastBus(_View):
+    """The bus for a handler that runs late: on its thread, the clock is that of its event."""
+
+    def __init__(self, bus: Bus) -> None:
+        super().__init__(bus)
+        self.clock = _View(bus.clock)
+
+    def now(self) -> tuple[str | None, dict[str, Any]]:
+        return self._target.run_name, self._target.clock.state_dict()
+
+    def pin(self, run_name: str | None, clock: dict[str, Any]) -> None:
+        self._local.run_name = run_name
+        vars(self.clock._local).update(clock, state_dict=clock.copy)

@@ -80,7 +80,7 @@ class FinalSteps:
     def _warn_of_reuse(self, row: int, final: Any, first: Any) -> None:
         if not isinstance(final, np.ndarray):
             return
-        if self._seen.get(row) is final and np.array_equal(final, first):
+        if np.array_equal(final, first) and self._seen.get(row) is final:
             warnings.warn(
                 "the environment seems to reuse its observation array, so final_obs holds the "
                 "next episode's first observation; make it return a copy",

@@ -50,6 +50,7 @@ class BusEnv(Wrapper[Any, Any, Any, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        self._stream.check_open()
         self._stream.bus.emit(EnvReset(slots=[0], source=self._stream.source))
         obs, info = self.env.reset(seed=seed, options=options)
         return self._start(obs, info), info

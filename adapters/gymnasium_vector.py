@@ -74,6 +74,7 @@ class BusVectorEnv(VectorWrapper):
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         stream, memory = self._stream, self._memory
+        stream.check_open()
         mask = self._checked_mask(options)
         slots = np.arange(self.num_envs) if mask is None else mask.nonzero()[0]
         stream.bus.emit(EnvReset(slots=slots, source=stream.source))

@@ -58,14 +58,18 @@ class Stream(StreamHandler):
 
     def act(self, action: Any, extras: Any = None, slots: Any = None, agent_ids: Any = None) -> Any:
         """Emit a batch of the policy's actions, and return what the environment should get."""
-        if self._bus is None:
-            raise RuntimeError(f"the environment of source {self.source!r}, or its bus, is closed")
+        self.check_open()
         if not self.bus.hears(EnvAction, self.source):
             return action
         event = EnvAction(
             action=action, extras=extras, slots=slots, agent_ids=agent_ids, source=self.source
         )
         return self.bus.emit(event).action
+
+    def check_open(self) -> None:
+        """Raise once it is closed, since steps would then pass with no pipeline and no count."""
+        if self._bus is None:
+            raise RuntimeError(f"the environment of source {self.source!r}, or its bus, is closed")
 
     def announce_reset(self, due: Any, among: Any = None) -> None:
         """Emit `EnvReset` for the slots that `due` marks, or for those of them `among` some."""

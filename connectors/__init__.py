@@ -2,6 +2,7 @@
 
 from rlbus.connectors.actions import ClipActions, ConvertToNumpy, ImmutableActions, NormalizeActions
 from rlbus.connectors.base import Connector
+from rlbus.connectors.checking import check_connector
 from rlbus.connectors.errors import ConnectorError
 from rlbus.connectors.filters import ConcurrentMeanStdFilter, MeanStdFilter
 from rlbus.connectors.flatten import Flatten
@@ -44,6 +45,7 @@ __all__ = [
     "StateBuffer",
     "ViewRequirement",
     "Views",
+    "check_connector",
     "get_connector",
     "lambda_connector",
     "pipeline_from_config",

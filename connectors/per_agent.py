@@ -35,15 +35,25 @@ class PerAgent(Pipeline):
         for policy, pipeline in pipelines.items():
             if not isinstance(pipeline, Pipeline):
                 raise TypeError(f"PerAgent: expected a Pipeline for {policy!r}, found {pipeline!r}")
+        super().__init__(pipelines.values())
+        self._places = {policy: index for index, policy in enumerate(pipelines)}
+        # Both are containers, so that its views share them.
+        self._resolved: dict[Hashable, Hashable] = {}
+        self._mapping: list[AgentMapping] = []
+        self.mapping = mapping
+
+    @property
+    def mapping(self) -> AgentMapping:
+        """What decides the policy of an agent that has none yet."""
+        return self._mapping[0]
+
+    @mapping.setter
+    def mapping(self, mapping: AgentMapping) -> None:
         if not isinstance(mapping, Mapping) and not callable(mapping):
             raise TypeError(f"PerAgent: mapping must be a dict or a function, found {mapping!r}")
-        super().__init__(pipelines.values())
-        self.mapping = mapping
-        self._places = {policy: index for index, policy in enumerate(pipelines)}
-        self._resolved: dict[Hashable, Hashable] = {}  # shared with its views
-        if isinstance(mapping, Mapping):
-            for agent in mapping:
-                self.policy_for(agent)
+        self._mapping[:] = [mapping]
+        for agent in mapping if isinstance(mapping, Mapping) else ():
+            self.policy_for(agent)
 
     def __getitem__(self, key: Any) -> Any:
         if key not in self._places:

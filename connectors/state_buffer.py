@@ -61,7 +61,9 @@ class StateBuffer(Connector):
         self.states.replace_latest(state, event.slots)
 
     def on_env_step(self, event: EnvStep) -> None:
-        event.obs = {"obs": event.obs, "state": self.states.push(self.states.latest(event), event)}
+        state = self.states.latest(event)
+        self.states.push(state, event)
+        event.obs = {"obs": event.obs, "state": state}
 
 
 def _as_arrays(state: Any) -> Any:

@@ -191,6 +191,20 @@ def export(
     click.echo(printable(f"wrote {wrote} to {output}"))
 
 
+@rlbus.command(epilog=_examples("inspect runs/pipeline.npz", "inspect runs/checkpoints"))
+@click.argument("path", type=_PATH)
+def inspect(path: Path) -> None:
+    """Describe a saved pipeline, a checkpoint, or a folder's latest."""
+    from rlbus.traces.inspecting import describe  # imports gymnasium, which takes a while
+
+    try:
+        lines = describe(path)
+    except ValueError as error:
+        raise click.ClickException(str(error)) from None
+    for line in lines:
+        click.echo(printable(line))
+
+
 def _check_output(output: Path) -> None:
     """Refuse to replace a trace, as `-o runs/*.jsonl` would."""
     if output.exists() and not output.is_file():

@@ -227,7 +227,7 @@ class _Walk:
             if type(content) is dict:
                 return self.mapping(content, path, depth)
             size = len(content)
-            if size <= self.limits.items:
+            if size <= self.limits.items or depth < 2:  # the line's own lists are short
                 return self.items(content, size, path, depth)
             # Not a shorter list, whose sum or mean would pass for the whole one's.
             shown = min(self.limits.items, 8)

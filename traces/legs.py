@@ -93,8 +93,10 @@ def read_legs(reader: Reader, *, results: bool = False) -> list[Leg]:
         else:
             if line["seq"] <= seq and not disorder:
                 disorder = number
-            if line["step"] < step or line["iteration"] < iteration:
-                leg = scan.restore(leg, number, line)
+            if (line["step"] < step or line["iteration"] < iteration) and "restored" not in line:
+                leg = scan.restore(leg, number, line, _reading(line))
+        if "restored" in line and (clock := tuple(line["restored"])) != leg.end:
+            leg = scan.restore(leg, number, line, clock)
         seq, step, iteration = line["seq"], line["step"], line["iteration"]
         if event in _BOUNDS and line["runner"] is None:
             leg = scan.bound(leg, number, line)
@@ -137,20 +139,19 @@ class _Scan:
         self._spans = Spans()
         return leg
 
-    def restore(self, leg: Leg, number: int, line: Line) -> Leg:
+    def restore(self, leg: Leg, number: int, line: Line, clock: Reading) -> Leg:
         if leg.ending is not None:
-            return self.begin(number, line, inherits=True)
-        if leg.trained:
-            return self.begin(
-                number, line, inherits=True, continues=True, initialised=leg.initialised
-            )
-        leg.start, leg.last, leg.inherits = _reading(line), line, True
+            leg = self.begin(number, line)
+        elif leg.trained:
+            before, leg = leg, self.begin(number, line, continues=True, initialised=leg.initialised)
+            leg.began = before.last["time"]
+        leg.start, leg.last, leg.inherits = clock, line, True
         return leg
 
     def bound(self, leg: Leg, number: int, line: Line) -> Leg:
         data = line["data"]
         if line["event"] == "checkpoint_loaded":
-            leg = self.restore(leg, number, line)
+            leg = self.restore(leg, number, line, _reading(line))
             leg.restored_from = data.get("path")
         elif line["event"] == "algorithm_init":
             # What came before it, such as making environments, is this run's if nothing trained.

@@ -69,6 +69,7 @@ class Lines:
         self.bus = bus
         self._run: str | None = None
         self._seq = 0
+        self._restored = bus.clock._restored
 
     def line(self, event: Event) -> dict[str, Any]:
         bus, clock, layout = self.bus, self.bus.clock, layout_of(type(event))
@@ -90,6 +91,10 @@ class Lines:
         }
         if clock.agent_steps != line["step"]:
             line["agent_steps"] = clock.agent_steps
+        # Not every restore emits an event, and a jump of the clock must not pass for training.
+        if (state := clock._restored) is not self._restored and state is not None:
+            self._restored = state
+            line["restored"] = [state["steps"], state["episodes"], state["iterations"]]
         line["data"] = _data(event, layout)
         self._seq += 1
         return line

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import operator
 import os
 import warnings
 import zlib
@@ -24,19 +25,10 @@ MAX_DEPTH = 100
 
 Line = dict[str, Any]
 
-_NUMBER = (int, float)
-_HEADER: dict[str, tuple[type, ...]] = {
-    "event": (str,),
-    "time": _NUMBER,
-    "seq": (int,),
-    "run": (str, type(None)),
-    "source": (str,),
-    "runner": (int, type(None)),
-    "step": (int,),
-    "episodes": (int,),
-    "iteration": (int,),
-    "data": (dict,),
-}
+_NUMBER = (float, int)
+_header = operator.itemgetter(
+    "event", "time", "seq", "run", "source", "runner", "step", "episodes", "iteration", "data"
+)
 _LAST_TIME = 2**37  # in the year 6325; a time in milliseconds is later
 
 
@@ -222,7 +214,7 @@ def _parse(raw: bytes) -> Line:
         if "depth" in error.msg:
             raise _Damage(f"is nested deeper than the limit of {MAX_DEPTH}") from None
         # A power cut can leave zeros where the last lines were.
-        maybe_cut = raw[:2].rstrip() in (b"{", b'{"', b"\0\0")
+        maybe_cut = raw[:2].rstrip() in (b"{", b'{"', b"\0\0") and b"}\r{" not in raw
         raise _Damage(f"is not JSON in UTF-8 ({error.msg})", maybe_cut=maybe_cut) from None
     if type(line) is not dict:
         raise _Damage("is not a JSON object")
@@ -238,25 +230,35 @@ def _parse(raw: bytes) -> Line:
 
 def _check(line: Line) -> None:
     """Refuse what the readers of a line could not rely on."""
-    for name, kinds in _HEADER.items():
-        if type(line.get(name, ...)) not in kinds:
-            raise _Damage(f"has a wrong kind of `{name}`" if name in line else f"has no `{name}`")
-    if not 0 <= line["time"] < _LAST_TIME:
-        raise _Damage("has a `time` that is not in Unix seconds")
+    try:
+        event, time, seq, run, source, runner, step, episodes, iteration, data = _header(line)
+    except KeyError as error:
+        raise _Damage(f"has no `{error.args[0]}`") from None
     agent_steps = line.get("agent_steps", 0)
-    if (
-        type(line.get("seconds", 0)) not in _NUMBER
-        or type(agent_steps) is not int
-        or (line["step"] | line["episodes"] | line["iteration"] | agent_steps) < 0
+    # Spelt out, since a loop over the fields takes longer than parsing the line.
+    if not (type(event) is type(source) is str and (run is None or type(run) is str)):
+        raise _Damage("has an `event`, `source` or `run` that is not text")
+    if type(time) not in _NUMBER or not 0 <= time < _LAST_TIME:
+        raise _Damage("has a `time` that is not in Unix seconds")
+    if not (
+        type(step) is type(episodes) is type(iteration) is type(agent_steps) is type(seq) is int
+        and (step | episodes | iteration | agent_steps) >= 0
+        and type(line.get("seconds", 0)) in _NUMBER
     ):
-        raise _Damage("has a clock that is negative or not a number")
+        raise _Damage("has a count that is negative or not a whole number")
+    if type(data) is not dict or not (runner is None or type(runner) is int):
+        raise _Damage("has a wrong kind of `data` or `runner`")
+    if "restored" in line and not (
+        type(restored := line["restored"]) is list
+        and [type(count) is int and count >= 0 for count in restored] == [True] * 3
+    ):
+        raise _Damage("has a wrong kind of `restored`")
     places = line.get("non_finite", ())
     if places != () and not (
         type(places) is dict and all(v in ("nan", "inf", "-inf") for v in places.values())
     ):
         raise _Damage("has a wrong kind of `non_finite`")
-    if line["event"] == "episode_end":
-        data = line["data"]
+    if event == "episode_end":
         episode = data.get("episode")
         if type(episode) is dict and not (
             (type(episode.get("return")) in _NUMBER or "data.episode.return" in places)

@@ -91,13 +91,13 @@ def replay(
 
 
 def _set_clock(clock: Clock, line: Line, *, jumped: bool) -> None:
-    clock.steps = line["step"]
-    clock.agent_steps = line.get("agent_steps", clock.steps)
-    clock.episodes, clock.iterations = line["episodes"], line["iteration"]
-    seconds = line.get("seconds", 0.0)
-    if jumped or "format" in line or line["event"] == "checkpoint_loaded":
+    counts, seconds = (line["step"], line["episodes"], line["iteration"]), line.get("seconds", 0.0)
+    if jumped or "format" in line or "restored" in line:
         # This tells `Every` that the clock was set, and has not run.
+        clock.steps, clock.episodes, clock.iterations = line.get("restored", counts)
         clock.load_state_dict({**clock.state_dict(), "seconds": seconds})
+    clock.steps, clock.episodes, clock.iterations = counts
+    clock.agent_steps = line.get("agent_steps", clock.steps)
     clock.hold(seconds)
 
 

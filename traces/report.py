@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from importlib import resources
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -56,13 +57,15 @@ def _page(named: list[tuple[str, Run]]) -> dict[str, Any]:
 
 
 def _labels(named: list[tuple[str, Run]]) -> list[str]:
+    """Tell runs of one name apart by what differs in their paths, or else by a number."""
     labels = [run.name or file for file, run in named]
-    if len({file for file, _ in named}) > 1:
-        counts = Counter(labels)
-        labels = [
-            f"{label} ({file})" if counts[label] > 1 else label
-            for label, (file, _) in zip(labels, named, strict=True)
-        ]
+    paths = [PurePath(file).parts for file, _ in named]
+    shared = set(paths[0]).intersection(*paths)
+    counts = Counter(labels)
+    for index, parts in enumerate(paths):
+        own = "/".join(part for part in parts if part not in shared)
+        if counts[labels[index]] > 1 and own:
+            labels[index] += f" ({own})"
     counts = Counter(labels)
     return [f"{text} #{i}" if counts[text] > 1 else text for i, text in enumerate(labels)]
 
@@ -87,7 +90,7 @@ def _run(
         "label": label[:_TEXT],
         "file": file,
         "status": summary["status"],
-        "rows": [(name, text[:_TEXT]) for name, text in summary_rows(summary)],
+        "rows": [(name, text[:_TEXT]) for name, text in summary_rows(summary, charted=True)],
         "episodes": len(returns),
         "steps": run.tip.end[0],
         "returns": _curve(x, returns[:, 2], 3 * points),

@@ -76,8 +76,18 @@ def _returns(rows: Rows) -> dict[str, Any] | None:
         **_best(rows),
         "last": float(values[-1]),
         "recent_mean": _mean(values[-RECENT:]),
-        "trend": [_mean(part) for part in np.array_split(values, min(len(values), _TREND_POINTS))],
+        "trend": _trend(rows[:, 1], values),
     }
+
+
+def _trend(steps: Rows, values: Rows) -> list[float]:
+    """Average over equal stretches of steps, or the many short episodes would fill the line."""
+    if len(values) <= _TREND_POINTS or steps[0] == steps[-1]:
+        parts = np.array_split(values, min(len(values), _TREND_POINTS))
+    else:
+        bounds = np.linspace(steps[0], steps[-1], _TREND_POINTS + 1)[1:-1]
+        parts = np.split(values, np.searchsorted(steps, bounds))
+    return [_mean(part) for part in parts if len(part)]
 
 
 def _other_sources(run: Run) -> dict[str, Any]:

@@ -47,6 +47,10 @@ def duration(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{whole:02}"
 
 
+def date(unix_time: float) -> str:
+    return f"{datetime.fromtimestamp(unix_time).astimezone():%Y-%m-%d %H:%M:%S %Z}"
+
+
 def sparkline(values: list[float]) -> str:
     """
     >>> sparkline([0, 1, math.nan, 7])
@@ -58,14 +62,13 @@ def sparkline(values: list[float]) -> str:
     return "".join(_BARS[round((v - low) / span * 7)] if math.isfinite(v) else "?" for v in halves)
 
 
-def summary_rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """Yield a summary's labels and texts, which are not yet `printable`."""
+def summary_rows(summary: dict[str, Any], *, charted: bool = False) -> Iterator[tuple[str, str]]:
+    """Yield a summary's labels and texts, not yet `printable`. `charted` omits what a page draws."""
     if summary["status"] == "unfinished":
         yield "ended", "never: it was killed, or is still running"
     else:
         yield "ended", ": ".join(filter(None, (summary["status"], summary["reason"])))
-    started = datetime.fromtimestamp(summary["started"]).astimezone()
-    yield "duration", f"{duration(summary['duration_s'])}, from {started:%Y-%m-%d %H:%M:%S %Z}"
+    yield "duration", f"{duration(summary['duration_s'])}, from {date(summary['started'])}"
     progress = "{steps:,} steps, {episodes:,} episodes, {iterations:,} iterations"
     yield "progress", progress.format_map(summary)
     if rate := summary["steps_per_second"]:
@@ -73,7 +76,8 @@ def summary_rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if returns := summary["returns"]:
         yield "return", f"first {number(returns['first'])}, {_best_and_last(returns)}"
         recent = f"mean of the last {min(returns['count'], RECENT)}"
-        yield "", f"{sparkline(returns['trend'])}  {recent}: {number(returns['recent_mean'])}"
+        line = "" if charted else f"{sparkline(returns['trend'])}  "
+        yield "", f"{line}{recent}: {number(returns['recent_mean'])}"
     else:
         yield "return", "no training episode is recorded"
     if not (evaluations := summary["evaluations"]):
@@ -100,7 +104,8 @@ def summary_rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
     odd = summary["first_non_finite"]
     where = "{path} = {value} in {event} at step {step:,} (line {line})"
     yield "non-finite", where.format_map(odd) if odd else "none"
-    yield "time", _times(summary["time_s"], summary["duration_s"])
+    if not charted:
+        yield "time", _times(summary["time_s"], summary["duration_s"])
 
 
 def resume_text(resume: dict[str, Any]) -> str:
@@ -134,6 +139,8 @@ def _times(times: dict[str, float | None], total: float) -> str:
 def timeline_row(line: Line) -> tuple[str, str, str]:
     """Return when and where a line's event happened, its name, and what it holds."""
     data = dict(decoded_data(line))
+    if line["event"].startswith("episode_"):
+        data.pop("env", None)  # the same on every line
     episode = data.pop("episode") if isinstance(data.get("episode"), dict) else None
     if episode is not None:
         shown: tuple[str, ...] = ("agent_id",)

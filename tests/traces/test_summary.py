@@ -90,7 +90,7 @@ def test_a_resume_leaves_out_what_it_undid(resumed, summaries):
     assert pick(run, "undone_steps", "duration_s", "steps_per_second") == (20, 18, 60 / 18)
 
 
-STYLES = ["before the run", "in the run", "unheard", "midway"]
+STYLES = ["before the run", "in the run", "unheard", "unheard in the run", "midway"]
 ATTEMPTS = st.tuples(st.sampled_from(STYLES), st.integers(0, 9), st.integers(1, 3), st.booleans())
 
 
@@ -117,13 +117,15 @@ def test_any_history_of_resumes_gives_what_the_last_process_knows(process, attem
             with process(path) as loop:
                 if style == "unheard":
                     loop.bus.clock.load_state_dict(state)
-                elif style != "in the run":
+                elif "in the run" not in style:
                     loop.restore(state)
                 loop.begin()
                 if style == "midway":
                     loop.iterate(-5)
                 if style in ("in the run", "midway"):
                     loop.restore(state)
+                if style == "unheard in the run":
+                    loop.bus.clock.load_state_dict(state)
                 returns[:] = known
                 train(loop, rounds)
                 if spills:
@@ -165,6 +167,24 @@ def test_a_resume_in_a_new_file_is_not_credited_with_the_earlier_speed(process, 
         loop.iterate(1)
     (run,) = summaries()
     assert pick(run, "steps", "steps_per_second", "undone_steps") == (1010, 2, 0)
+
+
+def test_a_restore_with_no_event_is_not_taken_for_training(process, summaries):
+    with process() as loop, loop.bus.run("ppo"):
+        loop.bus.clock.load_state_dict({**loop.bus.clock.state_dict(), "steps": 1000})
+        loop.wall.now += 5
+        loop.episode(1)
+    assert pick(summaries()[0], "steps", "steps_per_second") == (1010, 2)
+
+
+def test_the_trend_is_over_steps(process, summaries):
+    with process() as loop:
+        for _ in range(100):
+            loop.episode(0)
+        for _ in range(31):
+            loop.bus.clock.advance(steps=990)
+            loop.episode(1)
+    assert summaries()[0]["returns"]["trend"].count(0) == 1
 
 
 def test_runs_that_do_not_resume_stay_apart(process, summaries):

@@ -61,6 +61,7 @@ class BusVectorEnv(VectorWrapper):
         self._memory = stream.memory
         self._slots: Any = None
         self._sent: Any = None
+        self._in_flight = 0  # slots whose results `recv` has yet to return
         self.single_observation_space = stream.observation_space
         self.single_action_space = stream.action_space
         if stream.observation_space is not env.single_observation_space:
@@ -76,10 +77,12 @@ class BusVectorEnv(VectorWrapper):
         stream, memory = self._stream, self._memory
         stream.check_open()
         mask = self._checked_mask(options)
+        self._drain(mask)
         slots = np.arange(self.num_envs) if mask is None else mask.nonzero()[0]
         stream.bus.emit(EnvReset(slots=slots, source=stream.source))
         # A copy of the options, as gymnasium takes the mask out of the dict that it is given.
         raw, info = self.env.reset(seed=seed, options=options and dict(options))
+        self._in_flight = self.num_envs - len(self.first)
         raw = copy_arrays(raw)
         if mask is not None:
             self._refuse_other_changes(raw, mask)
@@ -107,10 +110,16 @@ class BusVectorEnv(VectorWrapper):
         """The first half of `step`, for an environment that has `send` and `recv`."""
         send = self.env.send  # type: ignore[attr-defined]
         send(self._before(actions, extras))
+        self._in_flight = self.num_envs
 
     def recv(self) -> Step:
         """The second half of `step`."""
-        return self._after(self.env.recv())  # type: ignore[attr-defined]
+        recv = self.env.recv  # type: ignore[attr-defined]
+        if self._in_flight < self.num_envs:
+            raise RuntimeError("no actions are waiting for their results: call send before recv")
+        result = recv()
+        self._in_flight -= len(self.first)
+        return self._after(result)
 
     def close(self, **kwargs: Any) -> None:
         try:
@@ -131,6 +140,8 @@ class BusVectorEnv(VectorWrapper):
         stream, due = self._stream, self._memory["due"]
         if due is None:
             raise ResetNeeded("no episode is running: call reset before step")
+        if self._in_flight == self.num_envs:
+            raise RuntimeError("the last actions are still under way: call recv first")
         any_due = 1 in due.tobytes()
         if any_due and self.autoreset_mode is AutoresetMode.DISABLED:
             raise ResetNeeded(
@@ -200,6 +211,20 @@ class BusVectorEnv(VectorWrapper):
             obs = with_rows(event.obs, rows, start.obs)
             info = self._finals.with_last_obs(info, event.obs, rows)
         return self._remember(raw, obs), event.reward, terminated, truncated, info
+
+    def _drain(self, mask: Any) -> None:
+        """Drop the steps under way, which ale-py's reset would return as first observations."""
+        rows = len(self.first)
+        if self._in_flight and mask is not None:
+            raise RuntimeError("the last actions are still under way: call recv first")
+        if self._in_flight % rows:
+            raise RuntimeError(
+                "steps are under way that would be taken for first observations; a second reset "
+                "works only if batch_size divides num_envs"
+            )
+        while self._in_flight:
+            self.env.recv()  # type: ignore[attr-defined]
+            self._in_flight -= rows
 
     def _remember(self, raw: Any, obs: Any) -> Any:
         # The caller may write into what it is given, so it gets a copy.

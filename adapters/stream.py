@@ -5,7 +5,15 @@ from contextlib import ExitStack
 from typing import Any
 
 from rlbus.connectors import Pipeline
-from rlbus.events import Bus, EnvAction, EnvironmentCreated, EnvReset, EpisodeTracker, StreamHandler
+from rlbus.events import (
+    Bus,
+    EnvAction,
+    EnvironmentCreated,
+    EnvReset,
+    EpisodeCreated,
+    EpisodeTracker,
+    StreamHandler,
+)
 from rlbus.utils.tree import copy_arrays
 
 
@@ -73,9 +81,12 @@ class Stream(StreamHandler):
 
     def announce_reset(self, due: Any, among: Any = None) -> None:
         """Emit `EnvReset` for the slots that `due` marks, or for those of them `among` some."""
-        slots = due.nonzero()[0] if among is None else among[due[among]]
-        if len(slots):
-            self.bus.emit(EnvReset(slots=slots, source=self.source))
+        bus, source = self.bus, self.source
+        # The tracker always hears it, but for slots that have ended it only creates episodes.
+        if bus.count_handlers(EnvReset, source) > 1 or bus.hears(EpisodeCreated, source):
+            slots = due.nonzero()[0] if among is None else among[due[among]]
+            if len(slots):
+                bus.emit(EnvReset(slots=slots, source=source))
 
     def close(self) -> None:
         """Abort the open episodes and leave the bus."""

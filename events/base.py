@@ -1,14 +1,13 @@
 """The root event class, and the names by which event classes are found."""
 
+import functools
 import re
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary
 
 from attrs import define
 
-# Keyed by where a class is defined, so a class defined again (attrs does so to add slots, and
-# a notebook does so on each run of a cell) replaces its earlier self.
-_CLASSES: "WeakValueDictionary[tuple[str, str], type[Event]]" = WeakValueDictionary()
+_DEFINED: "WeakKeyDictionary[type[Event], None]" = WeakKeyDictionary()  # in order of definition
 _WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 
 
@@ -25,7 +24,7 @@ class Event:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        _CLASSES[cls.__module__, cls.__qualname__] = cls
+        _DEFINED[cls] = None
 
 
 def event_name(cls: type[Event]) -> str:
@@ -35,15 +34,27 @@ def event_name(cls: type[Event]) -> str:
     >>> event_name(EpisodeEnd)
     'episode_end'
     """
-    return _WORD_START.sub("_", cls.__name__).lower()
+    return _snake_case(cls.__name__)
+
+
+@functools.cache
+def _snake_case(name: str) -> str:
+    return _WORD_START.sub("_", name).lower()
 
 
 def event_classes() -> dict[str, list[type[Event]]]:
     """Map each name to the event classes that have it now, oldest first."""
-    found: dict[str, list[type[Event]]] = {}
-    classes: list[type[Event]] = [Event, *_CLASSES.values()]
+    classes = [cls for reference in _DEFINED.keyrefs() if (cls := reference()) is not None]
+    # A class defined again replaces its earlier self, as when a notebook cell runs twice. attrs
+    # and cloudpickle also leave unfinished twins about, until the garbage collector comes.
+    newest: dict[tuple[str, str], type[Event]] = {}
+    for cls in sorted(classes, key=lambda cls: "__attrs_attrs__" in vars(cls)):
+        newest[cls.__module__, cls.__qualname__] = cls
+    kept = set(newest.values())
+    found: dict[str, list[type[Event]]] = {"event": [Event]}
     for cls in classes:
-        found.setdefault(event_name(cls), []).append(cls)
+        if cls in kept:
+            found.setdefault(event_name(cls), []).append(cls)
     return found
 
 

@@ -31,6 +31,7 @@ class Dispatcher:
         self._lock = threading.RLock()
         self._signals: dict[type[Event], EventSignal] = {}
         self._routes: dict[type[Event], dict[str, tuple[Entry, ...]]] = {}
+        self._counts: dict[type[Event], dict[str, int]] = {}
         self._ticks: dict[type[Event], Entry] = {
             EnvStep: Entry(self.clock._tick_step, "clock", Options()),
             TrainResult: Entry(self.clock._tick_result, "clock", Options()),
@@ -65,12 +66,20 @@ class Dispatcher:
     def hears(self, event_class: type[Event], source: str = "train") -> bool:
         """Tell whether any handler is subscribed to such an event, its filters aside."""
         try:
-            route = self._routes[event_class][source]
+            return self._counts[event_class][source] > 0
         except KeyError:
-            if self.closed:
-                return False
-            route = self._route(event_class, source)
-        return len(route) > self._ticks_first(route) if route else False
+            return self.count_handlers(event_class, source) > 0
+
+    def count_handlers(self, event_class: type[Event], source: str = "train") -> int:
+        """Return how many handlers are subscribed to such an event, their filters aside."""
+        try:
+            return self._counts[event_class][source]
+        except KeyError:
+            with self._lock:
+                counts = self._counts.setdefault(event_class, {})
+                route = () if self.closed else self._route(event_class, source)
+                counts[source] = len(route) - self._ticks_first(route)
+                return counts[source]
 
     def signal(self, event_class: type[Event]) -> EventSignal:
         """Return the `blinker.Signal` that holds this class's subscriptions."""
@@ -97,7 +106,7 @@ class Dispatcher:
                 self._forget_routes()
 
     def _forget_routes(self) -> None:
-        self._routes = {}
+        self._routes, self._counts = {}, {}
 
     def _ticks_first(self, route: tuple[Entry, ...]) -> bool:
         return bool(route) and route[0] in self._ticks.values()

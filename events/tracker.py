@@ -55,6 +55,7 @@ class EpisodeTracker(StreamHandler):
         # Only the episodes that some handler has seen; the others need no object.
         self._episodes: dict[int, Episode] = {}
         self._game: _Game | None = None
+        self._has_agents = False
         self._error: BaseException | None = None
 
     def on_env_reset(self, event: EnvReset) -> None:
@@ -62,14 +63,13 @@ class EpisodeTracker(StreamHandler):
         if bus is None or event.runner is not None:
             return
         if event.slots is None:
-            slots = list(range(ledger.size))
-            games, self._game = self._game, None
+            slots, self._game = list(range(ledger.size)), None
         else:
-            slots, games = event.slots.tolist(), None
+            slots = event.slots.tolist()
         if 1 in ledger.open.tobytes():
             self._abort(slots)
         # A game's agents are not known before its reset, so their episodes are created after it.
-        if games is None and bus.hears(EpisodeCreated, self.source):
+        if not self._has_agents and bus.hears(EpisodeCreated, self.source):
             for slot in slots:
                 if slot not in self._episodes:
                     self._episodes[slot] = Episode()
@@ -154,6 +154,7 @@ class EpisodeTracker(StreamHandler):
         game = None if saved["game"] is None else _Game(**saved["game"])
         self.close()
         self._ledger, self._episodes, self._game = ledger, episodes, game
+        self._has_agents |= game is not None
 
     def _bind(self, bus: "Bus", source: str) -> None:
         if self._bus is not None:
@@ -195,6 +196,7 @@ class EpisodeTracker(StreamHandler):
         self._abort(slots[event.first].tolist())
         ledger.record_some(event, listed)
         if event.agent_ids is not None:
+            self._has_agents = True
             if self._game is None:
                 self._game = _Game()
             self._game.total += float(event.raw_reward[~event.first].sum(dtype=float))

@@ -64,7 +64,7 @@ def play(envs, steps):
     for _ in range(steps):
         obs, _, terminated, truncated, info = envs.step(np.zeros(envs.action_space.shape, int))
         done = terminated | truncated
-        lasts = info["final_obs"] if "final_obs" in info else obs
+        lasts = info.get("final_obs", obs)
         ended = {slot: lasts[slot] for slot in done.nonzero()[0]}
         if done.any() and envs.autoreset_mode is DISABLED:
             options = {"reset_mask": done}

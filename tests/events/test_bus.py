@@ -313,3 +313,18 @@ def test_profile_counts_calls_and_parts_nested_time(bus):
     assert (outer.calls, inner.calls, bus.clock.iterations) == (3, 3, 4)
     assert outer.own_seconds + inner.seconds == pytest.approx(outer.seconds)
     assert {line.split()[0] for line in str(profile).splitlines()} == {"handler", "outer", "inner"}
+
+
+def test_a_users_event_class_survives_a_trip_through_cloudpickle():
+    import pickle
+
+    import cloudpickle  # gymnasium depends on it
+
+    @attrs.define(kw_only=True)
+    class Travels(Event):
+        pass
+
+    pickle.loads(cloudpickle.dumps(Travels))
+    assert Travels in event_classes()["travels"]
+    gc.collect()
+    assert event_classes()["travels"] == [Travels]

@@ -30,7 +30,7 @@ class EpisodeWindow:
         self._custom.append(flat_numbers(episode.custom_data, "custom/"))
         if episode.agent_id is not None:
             name = str(episode.agent_id if episode.policy_id is None else episode.policy_id)
-            self._policies[name] = self._policies.pop(name, None) or deque(maxlen=self.size)
+            self._policies[name] = self._policies.pop(name, deque(maxlen=self.size))
             self._policies[name].append(totals)
             if len(self._policies) > MAX_POLICIES:
                 del self._policies[next(iter(self._policies))]

@@ -128,7 +128,7 @@ class Evaluate(Callback):
         if shares.cut:
             warnings.warn(
                 f"Evaluate cut episodes that had not ended after {self.max_steps:,} steps, and "
-                "counts their returns so far; give the environment a time limit, or raise max_steps",
+                "counts their returns so far; give the environment a time limit or raise max_steps",
                 stacklevel=2,
             )
         return {**shares.window.figures(), "episodes": self.episodes, "episodes_cut": shares.cut}

@@ -74,7 +74,7 @@ class Watch:
         if not isinstance(metric, str):
             raise TypeError(f"{owner} takes the name of a metric, found {metric!r}")
         self._owner, self._metric = owner, metric
-        self._settled = False
+        self._settled = self._awaited = False
         self._misses = 0
         self._keys: set[str] = set()
 
@@ -92,7 +92,8 @@ class Watch:
         if not self._settled:
             if len(self._keys) < 10_000:
                 self._keys.update(flat)
-            if not self._is_awaited(bus):
+            self._awaited = self._is_awaited(bus)
+            if not self._awaited:
                 self._misses += 1
             if self._misses >= _QUIET_RESULTS:
                 self.warn()
@@ -105,6 +106,8 @@ class Watch:
         self._settled = True
         nearest = difflib.get_close_matches(self._metric, sorted(self._keys), n=1, cutoff=0)
         hint = f"the nearest key is {nearest[0]!r}" if nearest else "they were all empty"
+        if self._awaited:
+            hint = "no evaluation has been due"
         warnings.warn(
             f"{self._owner}: no result so far has had {self._metric!r}; {hint}", stacklevel=2
         )

@@ -157,7 +157,7 @@ def readable_manifests(directory: Path, known: dict[Path, Manifest]) -> dict[Pat
 def best_checkpoints(
     manifests: dict[Path, Manifest], lineage: str
 ) -> dict[tuple[str, str], tuple[Path, float]]:
-    """Return a run's best checkpoint and score for each metric and mode. A tie goes to the first."""
+    """Return a run's best checkpoint and score for each metric and mode. Ties go to the first."""
     best: dict[tuple[str, str], tuple[Path, float]] = {}
     for path, manifest in manifests.items():
         if manifest["lineage"] == lineage and (score := manifest["score"]) is not None:

@@ -1,4 +1,4 @@
-"""Network layers in NumPy, for small policies and for checking large ones. None writes its input."""
+"""Network layers in NumPy, for small policies and for tests. None writes into its input."""
 
 from typing import Any
 

@@ -55,5 +55,7 @@ def _outline(data: dict[Any, Any], indent: str) -> Iterator[str]:
         if isinstance(value, dict) and value:
             yield f"{indent}{key}:"
             yield from _outline(value, f"{indent}  ")
+        elif isinstance(value, float):
+            yield f"{indent}{key}: {number(value)}"
         else:
             yield f"{indent}{key}: {'none' if value in (None, {}) else value}"

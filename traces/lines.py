@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import attrs
 
@@ -59,7 +59,8 @@ def _layout(cls: type[Event]) -> Layout:
     return Layout(event_name(cls), plain, optional, framework)
 
 
-layout_of: Callable[[type[Event]], Layout] = functools.lru_cache(maxsize=512)(_layout)
+# The cast is for mypy, which takes an event class to be unhashable.
+layout_of = cast(Callable[[type[Event]], Layout], functools.lru_cache(maxsize=512)(_layout))
 
 
 class Lines:

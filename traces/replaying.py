@@ -97,7 +97,7 @@ def _set_clock(clock: Clock, line: Line, *, jumped: bool) -> None:
         clock.steps, clock.episodes, clock.iterations = line.get("restored", counts)
         clock.load_state_dict({**clock.state_dict(), "seconds": seconds})
     clock.steps, clock.episodes, clock.iterations = counts
-    clock.agent_steps = line.get("agent_steps", clock.steps)
+    clock.agent_steps = line["agent_steps" if "agent_steps" in line else "step"]
     clock.hold(seconds)
 
 

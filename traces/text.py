@@ -63,7 +63,7 @@ def sparkline(values: list[float]) -> str:
 
 
 def summary_rows(summary: dict[str, Any], *, charted: bool = False) -> Iterator[tuple[str, str]]:
-    """Yield a summary's labels and texts, not yet `printable`. `charted` omits what a page draws."""
+    """Yield labels and texts, not yet `printable`. `charted` omits what a page draws."""
     if summary["status"] == "unfinished":
         yield "ended", "never: it was killed, or is still running"
     else:

@@ -95,8 +95,8 @@ def read_legs(reader: Reader, *, results: bool = False) -> list[Leg]:
                 disorder = number
             if (line["step"] < step or line["iteration"] < iteration) and "restored" not in line:
                 leg = scan.restore(leg, number, line, _reading(line))
-        if "restored" in line and (clock := tuple(line["restored"])) != leg.end:
-            leg = scan.restore(leg, number, line, clock)
+        if "restored" in line:
+            leg = scan.restore(leg, number, line, tuple(line["restored"]))
         seq, step, iteration = line["seq"], line["step"], line["iteration"]
         if event in _BOUNDS and line["runner"] is None:
             leg = scan.bound(leg, number, line)
@@ -143,6 +143,8 @@ class _Scan:
         if leg.ending is not None:
             leg = self.begin(number, line)
         elif leg.trained:
+            if clock == leg.end:
+                return leg
             before, leg = leg, self.begin(number, line, continues=True, initialised=leg.initialised)
             leg.began = before.last["time"]
         leg.start, leg.last, leg.inherits = clock, line, True
@@ -151,8 +153,8 @@ class _Scan:
     def bound(self, leg: Leg, number: int, line: Line) -> Leg:
         data = line["data"]
         if line["event"] == "checkpoint_loaded":
-            leg = self.restore(leg, number, line, _reading(line))
-            leg.restored_from = data.get("path")
+            if not leg.trained:  # or it loaded weights alone, and left the clock as it was
+                leg.restored_from = data.get("path")
         elif line["event"] == "algorithm_init":
             # What came before it, such as making environments, is this run's if nothing trained.
             if leg.initialised or leg.trained or leg.ending is not None:

@@ -60,9 +60,7 @@ def read_runs(reader: Reader, *, results: bool = False) -> list[Run]:
         # A restore before `bus.run` has no name yet, and keeps none if the process dies there.
         checkpoint = saved.get((leg.name, *leg.start))
         if leg.continues and run is not None:
-            if run.legs[-1].end == leg.start:  # only weights were loaded
-                parent = run.legs[-1], math.inf
-            elif checkpoint is not None and checkpoint[0] is run:
+            if checkpoint is not None and checkpoint[0] is run:
                 parent = checkpoint[1:]
         elif not (leg.inherits and any(leg.start)):
             run = None

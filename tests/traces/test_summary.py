@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from rlbus.adapters.gymnasium import wrap
 from rlbus.events import (
+    CheckpointLoaded,
     EnvStep,
     Episode,
     EpisodeEnd,
@@ -175,6 +176,16 @@ def test_a_restore_with_no_event_is_not_taken_for_training(process, summaries):
         loop.wall.now += 5
         loop.episode(1)
     assert pick(summaries()[0], "steps", "steps_per_second") == (1010, 2)
+
+
+def test_loading_weights_alone_is_no_resume(process, summaries):
+    with process() as loop, loop.bus.run("self-play"):
+        for value in (1, 2):
+            loop.iterate(value, save=True)
+            loop.bus.clock.advance(steps=5)
+            loop.bus.emit(CheckpointLoaded(path="opponent"))
+    (run,) = summaries()
+    assert (run["resumes"], run["steps"], run["returns"]["trend"]) == ([], 30, [1, 2])
 
 
 def test_the_trend_is_over_steps(process, summaries):

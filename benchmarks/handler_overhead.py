@@ -7,12 +7,13 @@ round is the same training work. The time between EvaluateStart and EvaluateEnd 
 """
 
 import argparse
+import io
 import os
 import statistics
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, redirect_stderr
 from pathlib import Path
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle threads spin, and blur the figure
@@ -27,6 +28,7 @@ from rlbus.handlers import Background, FlightRecorder, TensorBoard
 from rlbus.utils import LinearSchedule
 
 STEPS, ITERATIONS = 10**7, 5
+SETS = ("none", "the example's", "and TensorBoard, Background", "and FlightRecorder")
 
 
 class Run:
@@ -42,10 +44,11 @@ class Run:
             pipeline, _ = full_run.set_up(bus, job, full_run.parse(["--out", str(out), *options]))
             bus.subscribe(EvaluateStart, lambda event: self.mark(-1), priority=1000)
             bus.subscribe(EvaluateEnd, lambda event: self.mark(1), priority=-1000)
-        if handlers == "all":
+        if handlers in SETS[2:]:
             bus.add(TensorBoard(out / "tensorboard"))
-            bus.add(FlightRecorder(out / "flight.jsonl"))
             bus.subscribe(TrainResult, Background(lambda event: None))
+        if handlers == SETS[3]:
+            bus.add(FlightRecorder(out / "flight.jsonl"))
         stack.enter_context(bus.run("overhead"))
         self.envs = stack.enter_context(wrap(job.env, bus, pipeline))
         job.obs, _ = self.envs.reset(seed=0)
@@ -71,7 +74,8 @@ def main():
     parser.add_argument("--every", type=int, default=5, choices=(1, ITERATIONS))
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as out, ExitStack() as stack:
-        names = ["none", "the example's", "all"]
+        stack.enter_context(redirect_stderr(io.StringIO()))  # the progress lines
+        names = list(SETS)
         runs = {name: Run(stack, Path(out, name), args.every, name) for name in names}
         rounds = []
         for _ in range(args.rounds):
@@ -84,12 +88,12 @@ def main():
         if len({run.job.agent.actor.params[0].tobytes() for run in runs.values()}) != 1:
             sys.exit("the runs diverged, so their times cannot be compared")
     bare = statistics.median(one["none"][1] for one in rounds) / ITERATIONS
-    print(f"one iteration with no handlers: {1000 * bare:.0f} ms of CPU")
-    for name in ("the example's", "all"):
+    print(f"one iteration with no handlers: {1000 * bare:.0f} ms of CPU. Handlers add:")
+    for name in SETS[1:]:
         for clock, label in enumerate(("wall", "CPU")):
             added = [one[name][clock] / one["none"][clock] - 1 for one in rounds]
             low, middle, high = statistics.quantiles(added)
-            print(f"{name} handlers, {label}: {middle:+.1%} (quartiles {low:+.1%} to {high:+.1%})")
+            print(f"{name}, {label}: {middle:+.1%} (quartiles {low:+.1%} to {high:+.1%})")
 
 
 if __name__ == "__main__":

@@ -94,6 +94,7 @@ class Checkpoint(Callback):
         self._lookout: Subscription | None = None
         self._last_slots: tuple[int, States] = (-1, {})
         self._had_environment = False
+        self._refused: list[Any] = []  # pipelines of a failed `wrap`, which the bus still lists
 
     @property
     def latest(self) -> Path | None:
@@ -141,9 +142,17 @@ class Checkpoint(Callback):
             self.close()
 
     def on_environment_created(self, event: EnvironmentCreated) -> None:
-        if event.runner is None:
-            self._note_environment()
+        if event.runner is not None:
+            return
+        self._note_environment()
+        # Attaching a pipeline moves it to the end of the list, so this environment's is the last.
+        newest = Holders(self.bus).pipelines.get(event.source, [])[-1:]
+        self._refused = [one for one in self._refused if one not in newest]
+        try:
             self._deliver(event.source)
+        except CheckpointError:
+            self._refused += newest
+            raise
 
     def save(self) -> Path:
         """Write a checkpoint now, and return its path."""
@@ -162,7 +171,7 @@ class Checkpoint(Callback):
         manifest, state, streams = disk.read_checkpoint(found, slots=slots)
         waiting = _Waiting(found, slots)
         with _naming(found), all_or_none() as load:
-            holders = Holders(bus)
+            holders = Holders(bus, self._refused)
             handlers = match_handlers(holders.handlers, state["handlers"])
             pairs = _match_or_hold(holders, state["pipelines"], streams, waiting)
             for holder, saved in [(bus.clock, manifest["clock"]), *handlers]:
@@ -202,7 +211,7 @@ class Checkpoint(Callback):
             return
         if isinstance(event, StepEvent) or (
             isinstance(event, SampleStart | PostprocessTrajectory | TrainResult)
-            and source in Holders(self.bus).pipelines
+            and source in Holders(self.bus, self._refused).pipelines
         ):
             self._deliver(source)
 
@@ -211,7 +220,7 @@ class Checkpoint(Callback):
         if source not in waiting.sources:
             return
         with _naming(waiting.path), all_or_none() as load:
-            holders = Holders(self.bus)
+            holders = Holders(self.bus, self._refused)
             if source in waiting.pipelines:
                 pairs += match_source("pipeline(s)", source, holders.pipelines, waiting.pipelines)
             if source in waiting.streams:
@@ -223,7 +232,7 @@ class Checkpoint(Callback):
         self._wait_for(waiting)
 
     def _write(self, score: float | None) -> Path:
-        bus, holders = self.bus, Holders(self.bus)
+        bus, holders = self.bus, Holders(self.bus, self._refused)
         # What is still waiting goes on into this checkpoint, or pruning would lose it.
         pipelines: States = {source: [] for source in holders.streams}
         pipelines |= states_of(holders.pipelines) | self._waiting.pipelines

@@ -18,6 +18,7 @@ from rlbus.events import (
     EvaluateStart,
     Every,
     Priority,
+    StreamHandler,
     TrainResult,
 )
 from rlbus.events.steps import count_rows
@@ -105,7 +106,8 @@ class Evaluate(Callback):
     def _play(self, make_env: Callable[[], Any]) -> dict[str, Any]:
         from rlbus.adapters.gymnasium import wrap  # gymnasium is slow to import
 
-        if self.pipeline is None and any(getattr(h, "members", ()) for h in self.bus.handlers):
+        streams = [one for one in self.bus.handlers if isinstance(one, StreamHandler)]
+        if self.pipeline is None and any(getattr(one, "members", ()) for one in streams):
             warnings.warn(
                 "Evaluate has no pipeline but training has one, so the policy gets raw "
                 "observations; pass that pipeline, or Pipeline([]) if this is meant",

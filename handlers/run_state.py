@@ -3,7 +3,7 @@
 import copy
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -24,12 +24,14 @@ def label_of(handler: Any) -> str:
 class Holders:
     """The objects on a bus that have state, in three kinds."""
 
-    def __init__(self, bus: Bus) -> None:
+    def __init__(self, bus: Bus, ignored: Collection[Any] = ()) -> None:
         self.handlers: States = {}
         self.pipelines: States = {}
         self.streams: States = {}
         """By source, the trackers and wrappers. All their state is per slot."""
         for handler in bus.handlers:
+            if any(handler is one for one in ignored):
+                continue
             if not hasattr(handler, "state_dict") or getattr(handler, "is_view", False):
                 continue
             if not hasattr(handler, "load_state_dict"):

@@ -386,3 +386,23 @@ def test_any_order_before_and_after_a_resume_gives_the_same_run(tmp_path, seed):
     before = shuffled_job(tmp_path / "parts", seed, 2 + seed % 6)[0]
     after, *rest = shuffled_job(tmp_path / "parts", -seed - 100, 99)
     check([before + after, *rest], [results, reason, best, statistics], atol=0, rtol=0)
+
+
+def test_a_failing_load_also_undoes_a_pipeline_that_is_not_set_up_yet(bus, saved):
+    checkpoint, _ = add_handlers(bus, saved, load=fail)
+    bus.add(pipeline := make_pipeline())
+    with pytest.raises(RuntimeError, match="user's load"):
+        checkpoint.restore()
+    with wrap(corridors(3), bus) as envs:
+        envs.reset()
+    assert pipeline[0].count == 1
+
+
+def test_the_state_still_waits_after_a_wrap_that_did_not_fit(bus, saved):
+    checkpoint, _ = add_handlers(bus, saved)
+    checkpoint.restore()
+    with pytest.raises(CheckpointError):
+        wrap(corridors(3), bus, Pipeline([ClipReward(sign=True)]))
+    with wrap(corridors(3), bus, pipeline := make_pipeline()):
+        assert pipeline[0].count == 6
+        assert describe_checkpoint(checkpoint.save())["pipelines"] == ["train"]

@@ -184,9 +184,9 @@ class BusCallback(BaseCallback):
             wrapper.allow_stale |= self.allow_stale
         is_wrapped = bool(wrappers) or (
             # A model puts a single environment from the gymnasium adapter in a VecEnv of its own.
-            env.env_is_wrapped(BusEnv) == [True]
+            any(isinstance(h, EpisodeTracker) and h.source == "train" for h in bus.handlers)
             and Observer.of(bus) is None
-            and any(isinstance(h, EpisodeTracker) and h.source == "train" for h in bus.handlers)
+            and env.env_is_wrapped(BusEnv) == [True]
         )
         if not is_wrapped and attached_pipelines(bus, "train"):
             raise ValueError(

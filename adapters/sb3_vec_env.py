@@ -35,13 +35,11 @@ class BusVecEnv(VecEnvWrapper):
         stream = self._steps.stream
         super().__init__(venv, stream.observation_space, stream.action_space)
         self.bus, self.source, self.allow_stale = bus, source, allow_stale
-        self._caller_checked = False
         self._actions: tuple[Any, Any] = None, None
         for index, member in enumerate(getattr(venv.unwrapped, "envs", ())):
             bus.emit(SubEnvironmentCreated(env_index=index, sub_environment=member, source=source))
 
     def reset(self) -> VecEnvObs:
-        self._caller_checked = False
         self.bus.emit(EnvReset(slots=np.arange(self.num_envs), source=self.source))
         obs = self.venv.reset()
         self.reset_infos = self.unwrapped.reset_infos
@@ -57,9 +55,8 @@ class BusVecEnv(VecEnvWrapper):
     def step_async(self, actions: Any, extras: dict[str, Any] | None = None) -> None:
         if not self._steps.followed.all():
             raise ResetNeeded("no episode is running: call reset before step")
-        if not (self._caller_checked or self.allow_stale):
+        if not self.allow_stale:
             refuse_stale(off_policy_caller(self), self.bus, self.source)
-            self._caller_checked = True
         sent = self._steps.stream.act(actions, extras)
         self._actions = sent, actions
         self.venv.step_async(sent)

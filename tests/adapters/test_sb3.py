@@ -15,6 +15,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.utils import ConstantSchedule
 from stable_baselines3.common.vec_env import (
     DummyVecEnv,
     SubprocVecEnv,
@@ -44,7 +45,7 @@ from rlbus.events import (
     SampleStart,
     TrainResult,
 )
-from rlbus.handlers import Trace
+from rlbus.handlers import ApplySchedule, Checkpoint, Metrics, StopAfter, Trace
 from support.episode_script import SCRIPT, ScriptedEpisodes
 
 torch.set_num_threads(1)
@@ -402,6 +403,35 @@ def test_a_loaded_model_reports_its_first_episodes(bus, tmp_path):
     assert episodes(ends, 0) == monitored(env, 0) != []
 
 
+@pytest.mark.parametrize("wrapped", [True, False])
+def test_the_stock_handlers_stop_and_resume_a_model(tmp_path, wrapped):
+    def train(iterations):
+        with Bus() as bus:
+            env = wrap(scripted(), bus, Pipeline([MeanStdFilter()])) if wrapped else scripted()
+            model, results = build(PPO, env), heard(bus, TrainResult)
+            checkpoint = Checkpoint(
+                tmp_path,
+                save=lambda folder: model.save(folder / "model.zip"),
+                load=lambda folder: model.set_parameters(folder / "model.zip"),
+            )
+            rate = ApplySchedule(
+                lambda steps: 1 / (1000 + steps),
+                lambda value: setattr(model, "lr_schedule", ConstantSchedule(value)),
+            )
+            for handler in (Metrics(), checkpoint, rate, StopAfter(iterations=iterations)):
+                bus.add(handler)
+            checkpoint.restore()
+            model.learn(1000, callback=BusCallback(bus))
+        return [event.result for event in results], model
+
+    first, model = train(2)
+    returns = [info["r"] for info in model.ep_info_buffer]
+    assert first[-1]["episode_return_mean"] == pytest.approx(np.mean(returns))
+    second, _ = train(4)
+    rates = [result["train/learning_rate"] for result in first + second]
+    assert rates == [1 / (1000 + steps) for steps in (0, 32, 66, 98)]
+
+
 def test_a_handler_can_save_the_model(bus, tmp_path):
     bus.subscribe(TrainResult, lambda event: event.algorithm.save(tmp_path / "model"))
     build(PPO, wrap(scripted(), bus)).learn(32, callback=BusCallback(bus))
@@ -428,7 +458,7 @@ def test_warming_up_and_freezing_is_a_remedy(bus):
 
     pipeline.training = True
     with pytest.raises(ValueError, match="stale"):
-        model.learn(16, callback=BusCallback(bus), reset_num_timesteps=False)
+        model.learn(16, reset_num_timesteps=False)
 
 
 @pytest.mark.parametrize("on_wrap", [True, False])

@@ -17,12 +17,12 @@ from rlbus.adapters.ray_messages import (
     Order,
     Reply,
     RunnerError,
-    key_of,
+    heard_by,
     pack,
     unpack,
     unsendable,
 )
-from rlbus.adapters.ray_outbox import STEP_EVENTS, is_relayed
+from rlbus.adapters.ray_outbox import STEP_EVENTS
 from rlbus.adapters.ray_pool import Pool
 from rlbus.adapters.ray_rollout import PolicyOutput
 from rlbus.adapters.ray_runner import Recipe, Runner, members_of
@@ -34,9 +34,7 @@ from rlbus.events import (
     Event,
     SampleEnd,
     SampleStart,
-    event_classes,
 )
-from rlbus.utils.tree import copy_arrays
 
 with needs_extra("ray"):
     import ray
@@ -147,6 +145,8 @@ class RunnerGroup:
         steps = _count("steps", steps, 1)
         if weights is not None and not all(one.takes_weights for one in self._pool.descriptions):
             raise TypeError("weights were given, but the policy has no set_weights method")
+        self._bus.emit(SampleStart())  # first, as a schedule may write into the weights
+        self._check_open()
         try:
             stored = (
                 weights
@@ -155,8 +155,6 @@ class RunnerGroup:
             )
         except TypeError as error:
             raise unsendable(weights, "weights", error) from error
-        self._bus.emit(SampleStart())
-        self._check_open()
         order = self._order()
         self._warn_of_missed_steps()
         self._weights = self._weights if stored is None else stored
@@ -217,10 +215,9 @@ class RunnerGroup:
             self._replace(self._sort_out(answers, self._replies, raising=True))
         replies, self._replies = self._replies, {}
         with self._delivering():
-            self._inbox.deliver(replies)
+            batches = self._inbox.deliver(replies)
         self._announce()
-        # Ray's arrays are read-only views, which would pin its store and must not outlive it.
-        return [copy_arrays(replies[index].batch) for index in everyone]
+        return batches
 
     def _sort_out(
         self, answers: Iterable[tuple[int, Any]], results: dict[int, Any], *, raising: bool
@@ -262,17 +259,16 @@ class RunnerGroup:
                 "is built"
             )
         statistics = {} if pipeline is None else pipeline.get_statistics()
-        return Order(statistics, [member.training for member in self._members], self._heard())
-
-    def _heard(self) -> frozenset[str]:
-        classes = {cls for named in event_classes().values() for cls in named} - self._unwanted
-        return frozenset(key_of(cls) for cls in classes if is_relayed(cls) and self._bus.hears(cls))
+        training = [member.training for member in self._members]
+        return Order(statistics, training, heard_by(self._bus, self._unwanted))
 
     def _warn_of_missed_steps(self) -> None:
         """A handler that asks for a step class by name would go without, and never know."""
         for cls in self._unwanted - self._warned:
             entries = self._bus.signal(cls).entries_for("train")
-            if names := [entry.name for entry in entries if not entry.always]:
+            # Pipelines and the stock handlers are made to work without them.
+            modules = {entry.name: str(getattr(entry.fn, "__module__", "")) for entry in entries}
+            if names := [name for name in modules if not modules[name].startswith("rlbus.")]:
                 self._warned.add(cls)
                 warnings.warn(
                     f"{', '.join(names)} will hear no {cls.__name__} from the runners; give "
@@ -289,7 +285,7 @@ class RunnerGroup:
         with self._stack, self._delivering():
             answers: dict[int, Any] = {}
             try:
-                answers = self._pool.finish(self._heard())
+                answers = self._pool.finish(heard_by(self._bus, self._unwanted))
                 if in_step:
                     self._inbox.deliver({i: a for i, a in answers.items() if isinstance(a, Reply)})
             finally:

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from rlbus.adapters.ray_edits import apply_edits
-from rlbus.adapters.ray_messages import Note, Reply, Update, unpack
+from rlbus.adapters.ray_messages import Note, Reply, Update, classes_by_key, unpack
 from rlbus.connectors import Pipeline
 from rlbus.events import Bus, Episode, EpisodeAborted, EpisodeEvent, Event, StepEvent
 from rlbus.events.dispatch import first_of
 from rlbus.events.episode import COLUMNS, Column
+from rlbus.utils.tree import copy_arrays
 
 
 class _Mirror:
@@ -82,10 +83,12 @@ class Inbox:
         self._open: list[dict[str, _Live]] = [{} for _ in slots]
         self._error: BaseException | None = None
 
-    def deliver(self, replies: Mapping[int, Reply]) -> None:
-        """Merge the statistics, then emit the events step by step, with the clock beside them."""
+    def deliver(self, replies: Mapping[int, Reply]) -> list[dict[str, Any]]:
+        """Merge the statistics, emit the events in step with the clock, and return the batches."""
         if not replies:
-            return
+            return []
+        # Ray's arrays are read-only views, which would pin its store and must not outlive it.
+        batches = [copy_arrays(replies[runner].batch) for runner in sorted(replies)]
         timeline: list[tuple[int, int, Note]] = []
         for runner, reply in sorted(replies.items()):
             notes = unpack(reply.notes, f"the events of runner {runner}")
@@ -95,18 +98,19 @@ class Inbox:
         totals = np.add.reduce([reply.progress for reply in replies.values()]).tolist()
         if self._pipeline is not None and not self._pipeline.is_view:
             self._pipeline.merge_statistics([replies[at].statistics for at in sorted(replies)])
-        now = 0
+        now, classes = 0, classes_by_key()
         try:
             for tick, runner, note in timeline:
                 if tick != now:
                     self._advance(totals[now], totals[tick])
                     now = tick
-                self._apply(runner, note)
+                self._apply(runner, note, classes)
         finally:
             self._advance(totals[now], totals[-1])
         for reply in replies.values():
             if reply.stop_reason is not None:
                 self._bus.request_stop(reply.stop_reason)
+        return batches
 
     def abort(self, runner: int) -> None:
         """End the episodes that a runner will never finish."""
@@ -129,22 +133,27 @@ class Inbox:
     def _advance(self, before: list[int], after: list[int]) -> None:
         self._bus.clock.advance(after[0] - before[0], after[1] - before[1])
 
-    def _apply(self, runner: int, note: Note) -> None:
-        _, sent, update = note
+    def _apply(self, runner: int, note: Note, classes: Mapping[str, Any]) -> None:
+        _, key, fields, update = note
         live = None if update is None else self._updated(runner, update)
-        if isinstance(sent, bytes):
-            event = unpack(sent, f"an event of runner {runner}")
-            event.runner = runner
-            start, stop = self._offsets[runner : runner + 2]
-            if isinstance(event, StepEvent):
-                event.slots = np.arange(start, stop) if event.slots is None else event.slots + start
-            elif isinstance(event, EpisodeEvent):
-                event.env_index += start
-                event.episode = event.episode if live is None else live.episode
-            self.emit(event)
-        elif sent is not None and live is not None:
-            cls: Any = sent
+        if key is None:
+            return
+        cls = classes[key]
+        if fields is None:
+            assert live is not None
             self.emit(cls(episode=live.episode, env_index=live.slot, runner=runner))
+            return
+        event = cls.__new__(cls)  # as unpickling would: its checks have run on the runner
+        for name, value in unpack(fields, f"{cls.__name__} of runner {runner}").items():
+            setattr(event, name, value)
+        event.runner = runner
+        start, stop = self._offsets[runner : runner + 2]
+        if isinstance(event, StepEvent):
+            event.slots = np.arange(start, stop) if event.slots is None else event.slots + start
+        elif isinstance(event, EpisodeEvent):
+            event.env_index += start
+            event.episode = event.episode if live is None else live.episode
+        self.emit(event)
 
     def _updated(self, runner: int, update: Update) -> _Live:
         known = self._open[runner]

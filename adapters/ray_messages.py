@@ -3,17 +3,15 @@
 import io
 import pickle
 import traceback
+from collections.abc import Container
 from typing import Any, NamedTuple, Self
 
 from rlbus.adapters.extras import needs_extra
-from rlbus.events import EpisodeAborted, EpisodeCreated, EpisodeEnd, EpisodeStart, Event
+from rlbus.events import Bus, EpisodeEvent, Event, StepEvent, event_classes
 
 with needs_extra("ray"):
     import ray.cloudpickle
     import ray.util
-
-BARE_EVENTS = (EpisodeCreated, EpisodeStart, EpisodeEnd, EpisodeAborted)
-"""They say nothing beyond their episode and its slot, so their class is all that is sent."""
 
 
 class RunnerError(RuntimeError):
@@ -49,7 +47,8 @@ class Note(NamedTuple):
     """An event, an update to an episode, or both."""
 
     steps: int  # the runner's clock at the time
-    event: type[Event] | bytes | None
+    key: str | None  # the event's class; a script's own class would otherwise travel whole
+    fields: bytes | None  # if the event has more to say than its episode and slot
     update: Update | None
 
 
@@ -89,6 +88,20 @@ class Failure(NamedTuple):
 def key_of(cls: type[Event]) -> str:
     """Name an event class alike in every process."""
     return f"{cls.__module__}.{cls.__name__}"
+
+
+def classes_by_key() -> dict[str, type[Event]]:
+    return {key_of(cls): cls for named in event_classes().values() for cls in named}
+
+
+def heard_by(bus: Bus, unwanted: Container[type[Event]]) -> frozenset[str]:
+    """Name what to relay: steps, episodes and the user's own events, if the driver hears them."""
+    return frozenset(
+        key
+        for key, cls in classes_by_key().items()
+        if issubclass(cls, EpisodeEvent | StepEvent) or not key.startswith("rlbus.")
+        if cls not in unwanted and bus.hears(cls)
+    )
 
 
 def pack(value: Any, name: str) -> bytes:

@@ -1,13 +1,12 @@
 """On a runner: noting the events that the driver hears, each with its episode as it then was."""
 
-import copy
 import math
 from typing import Any
 
-from attrs import Factory, define
+from attrs import Factory, define, fields
 
 from rlbus.adapters.ray_edits import edits_since
-from rlbus.adapters.ray_messages import BARE_EVENTS, Note, Update, key_of, pack
+from rlbus.adapters.ray_messages import Note, Update, key_of, pack
 from rlbus.events import (
     Bus,
     EnvAction,
@@ -27,11 +26,7 @@ from rlbus.events import (
 )
 
 STEP_EVENTS = (EnvReset, EnvAction, EnvStep, EpisodeStep)
-
-
-def is_relayed(cls: type[Event]) -> bool:
-    """Steps, episodes and the user's own events are. The driver has a run and rounds of its own."""
-    return issubclass(cls, EpisodeEvent | StepEvent) or not cls.__module__.startswith("rlbus.")
+_BARE = (EpisodeCreated, EpisodeStart, EpisodeEnd, EpisodeAborted)  # an update says it all
 
 
 @define
@@ -78,7 +73,8 @@ class Outbox:
         hears_aborts = key_of(EpisodeAborted) in self._heard
         for entry in self._open.values():
             if entry.is_known or hears_aborts:
-                self._notes.append(Note(self._bus.clock.steps, None, self._update(entry, False)))
+                update = self._update(entry, is_last=False)
+                self._notes.append(Note(self._bus.clock.steps, None, None, update))
         notes, self._notes = self._notes, []
         return pack(notes, "an episode's observation, action or info")
 
@@ -90,24 +86,21 @@ class Outbox:
 
     def _note(self, event: Event) -> None:
         cls = type(event)
-        heard, update = key_of(cls) in self._heard, None
+        key, update = key_of(cls), None
+        heard = key in self._heard
         if isinstance(event, EpisodeEvent) and (entry := self._open.get(event.episode)):
             is_last = cls is EpisodeEnd or cls is EpisodeAborted
             if is_last:
                 del self._open[event.episode]
             if heard or (is_last and entry.is_known):
                 update = self._update(entry, is_last)
-        if not heard:
-            if update is not None:
-                self._notes.append(Note(self._bus.clock.steps, None, update))
-        elif update is not None and cls in BARE_EVENTS:
-            self._notes.append(Note(self._bus.clock.steps, cls, update))
-        else:
-            if isinstance(event, EpisodeEvent):
-                twin: Any = copy.copy(event)
-                twin.env, twin.episode = None, twin.episode if update is None else None
-                event = twin
-            self._notes.append(Note(self._bus.clock.steps, pack(event, cls.__name__), update))
+        if heard:
+            packed = None
+            if update is None or cls not in _BARE:
+                packed = pack(_fields(event, with_episode=update is None), cls.__name__)
+            self._notes.append(Note(self._bus.clock.steps, key, packed, update))
+        elif update is not None:
+            self._notes.append(Note(self._bus.clock.steps, None, None, update))
 
     def _update(self, entry: _Open, is_last: bool) -> Update:
         episode, totals = entry.episode, None
@@ -129,3 +122,11 @@ class Outbox:
         edits = edits_since(entry.custom_data, episode.custom_data, thorough=is_last)
         ends = episode.is_terminated, episode.is_truncated
         return Update(episode.id_, entry.slot, is_last, *ends, totals, items, edits)
+
+
+def _fields(event: Event, *, with_episode: bool) -> dict[str, Any]:
+    found = {field.name: getattr(event, field.name) for field in fields(type(event))}
+    found.update(getattr(event, "__dict__", {}))
+    if isinstance(event, EpisodeEvent):
+        found.update(env=None, episode=event.episode if with_episode else None)
+    return found

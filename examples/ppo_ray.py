@@ -1,0 +1,78 @@
+"""The PPO of ppo_cartpole.py, with its sampling moved to two Ray runners.
+
+python examples/ppo_ray.py [--seed 0] [--out runs/ppo_ray] [--max-iterations 300]
+"""
+
+import argparse
+from collections import deque
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from ppo_cartpole import NUM_ENVS, STEPS, TARGET, Agent, learn, make_pipeline, play
+
+from rlbus.adapters.ray import RunnerGroup
+from rlbus.events import Bus, EpisodeEnd, TrainResult
+from rlbus.handlers import Trace
+
+NUM_RUNNERS = 2
+
+
+class Policy:
+    """A runner's copy of the agent, with random numbers of its own."""
+
+    def __init__(self, runner):
+        self.agent = Agent(runner.seed)
+
+    def set_weights(self, params):
+        self.agent.actor.params = params
+
+    def __call__(self, obs):
+        return self.agent.act(obs)
+
+
+def make_env():
+    return gym.make_vec("CartPole-v1", NUM_ENVS // NUM_RUNNERS)
+
+
+def train(seed, out, max_iterations):
+    agent, pipeline, returns = Agent(seed), make_pipeline(), deque(maxlen=100)
+    with Bus() as bus:
+        bus.add(Trace(out / "trace.jsonl"))
+
+        @bus.on(EpisodeEnd)
+        def stop_when_solved(event):
+            returns.append(event.episode.get_return())
+            if len(returns) == 100 and np.mean(returns) >= TARGET:
+                bus.request_stop(f"mean return {np.mean(returns):.1f} over 100 episodes")
+
+        @bus.on(TrainResult, every=5)
+        def report(event):
+            print(f"step {bus.clock.steps:>7}  mean return {event.result['mean_return']:6.1f}")
+
+        config = {"seed": seed, "num_envs": NUM_ENVS, "num_runners": NUM_RUNNERS}
+        with (
+            bus.run("ppo-ray", config),
+            RunnerGroup(
+                bus, make_env, Policy, pipeline, num_runners=NUM_RUNNERS, seed=seed
+            ) as group,
+        ):
+            while not bus.stop_requested and bus.clock.iterations < max_iterations:
+                parts = group.sample(STEPS, weights=agent.actor.params)
+                batch = {key: np.concatenate([p[key] for p in parts], axis=1) for key in parts[0]}
+                losses = learn(bus, agent, batch)
+                bus.emit(TrainResult(result={"mean_return": float(np.mean(returns)), **losses}))
+        print(f"stopped at step {bus.clock.steps}: {bus.stop_reason or 'out of iterations'}")
+    pipeline.save(out / "pipeline.npz")
+    return agent
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--out", type=Path, default=Path("runs/ppo_ray"))
+    parser.add_argument("--max-iterations", type=int, default=300)
+    args = parser.parse_args()
+    trained = train(args.seed, args.out, args.max_iterations)
+    print("returns with the saved pipeline:", play(trained, args.out / "pipeline.npz"))
+    print("the trace is", args.out / "trace.jsonl")

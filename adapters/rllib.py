@@ -7,15 +7,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from rlbus.adapters.extras import needs_extra
+from rlbus.adapters.rllib_handler import RLlibCallbacks
 
 if TYPE_CHECKING:
+    from rlbus.adapters.rllib_connector import as_connector, pipeline_of
     from rlbus.adapters.rllib_hooks import bus_callback, bus_of
 
-__all__ = ["bus_callback", "bus_of"]
+__all__ = ["RLlibCallbacks", "as_connector", "bus_callback", "bus_of", "pipeline_of"]
 
 _NEED_RAY = {
+    "as_connector": "rllib_connector",
     "bus_callback": "rllib_hooks",
     "bus_of": "rllib_hooks",
+    "pipeline_of": "rllib_connector",
 }
 
 

@@ -120,7 +120,10 @@ class Run:
         run, self._run = self._run, None
         if run is not None and not self.bus.closed:
             with self.bus.subscribe(AlgorithmEnd, self._fill_in, priority=math.inf):
-                run.__exit__(error and type(error), error, error and error.__traceback__)
+                if error is None:
+                    run.__exit__(None, None, None)
+                else:
+                    run.__exit__(type(error), error, error.__traceback__)
 
     @contextmanager
     def _failing(self) -> Iterator[None]:

@@ -157,7 +157,7 @@ class BusVectorEnv(VectorWrapper):
     def _after(self, result: Step) -> Step:
         stream, memory = self._stream, self._memory
         raw, reward, terminated, truncated, info = result
-        raw = raw.copy() if type(raw) is np.ndarray else copy_arrays(raw)
+        raw = raw.copy("K") if type(raw) is np.ndarray else copy_arrays(raw)
         first, sent, slots = memory["due"], self._sent, None
         if self._by_env_id:
             self._slots = slots = np.array(info["env_id"])
@@ -166,9 +166,8 @@ class BusVectorEnv(VectorWrapper):
         if memory["doubtful"] is not None:
             first = first | (memory["doubtful"] & ~done & (reward == 0))
             memory["doubtful"] = None
-        if 1 in first.tobytes():
-            reward = np.array(reward)  # a reward wrapper may have added to a reset row's 0
-            reward[first] = 0
+        if 1 in first.tobytes() and any(np.asarray(reward)[first].tobytes()):
+            reward = np.where(first, 0, reward)  # a reward wrapper has added to a reset row's 0
         same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
         due = np.zeros_like(done) if same_step else done
         if slots is None:
@@ -229,7 +228,7 @@ class BusVectorEnv(VectorWrapper):
     def _remember(self, raw: Any, obs: Any) -> Any:
         # The caller may write into what it is given, so it gets a copy.
         self._memory["raw"], self._memory["obs"] = raw, obs
-        return obs.copy() if type(obs) is np.ndarray else copy_arrays(obs)
+        return obs.copy("K") if type(obs) is np.ndarray else copy_arrays(obs)
 
     def _by_slot(self, actions: Any) -> Any:
         """Keep each slot's actions until its own row comes back."""

@@ -12,7 +12,7 @@ from gymnasium.error import ResetNeeded
 from pettingzoo.utils import BaseParallelWrapper  # type: ignore[import-untyped]
 
 from rlbus.adapters.pettingzoo_agents import Agents, join_rows
-from rlbus.adapters.stream import Stream
+from rlbus.adapters.stream import Stream, attached_pipelines
 from rlbus.connectors import Pipeline
 from rlbus.connectors.layout import add_row_axis
 from rlbus.events import Bus, EnvReset, EnvStep
@@ -74,11 +74,7 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
         )
         self._stream.before_close = self._leave_game
         self._memory = self._stream.memory
-        pipelines = [
-            handler
-            for handler in bus.handlers
-            if isinstance(handler, Pipeline) and handler._bus is bus and handler.source == source
-        ]
+        pipelines = attached_pipelines(bus, source)
         self._has_pipeline = bool(pipelines)
         self._agents = Agents(env, pipelines)
 

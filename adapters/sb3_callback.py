@@ -13,8 +13,9 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from rlbus.adapters.gymnasium import BusEnv
 from rlbus.adapters.sb3_observer import Observer
 from rlbus.adapters.sb3_run import OwnRun
-from rlbus.adapters.sb3_stale import attached_pipelines, layers, refuse_stale
+from rlbus.adapters.sb3_stale import layers, refuse_stale
 from rlbus.adapters.sb3_vec_env import BusVecEnv
+from rlbus.adapters.stream import attached_pipelines
 from rlbus.events import (
     Bus,
     EpisodeTracker,

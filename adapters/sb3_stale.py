@@ -5,16 +5,8 @@ import inspect
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
-from rlbus.connectors import Pipeline
+from rlbus.adapters.stream import attached_pipelines
 from rlbus.events import Bus
-
-
-def attached_pipelines(bus: Bus, source: str) -> list[Pipeline]:
-    return [
-        handler
-        for handler in bus.handlers
-        if isinstance(handler, Pipeline) and handler._bus is bus and handler.source == source
-    ]
 
 
 def layers(env: VecEnv) -> list[VecEnv]:

@@ -44,6 +44,7 @@ class Stream(StreamHandler):
             raise TypeError(f"expected a Pipeline, as in Pipeline([...]), found {pipeline!r}")
         self.bus = bus
         self.num_envs = num_envs
+        self._pipeline = pipeline
         self.memory = dict(memory or {})
         self.tracker = EpisodeTracker(history, env=env)
         with ExitStack() as stack:
@@ -67,7 +68,9 @@ class Stream(StreamHandler):
     def act(self, action: Any, extras: Any = None, slots: Any = None, agent_ids: Any = None) -> Any:
         """Emit a batch of the policy's actions, and return what the environment should get."""
         self.check_open()
-        if not self.bus.hears(EnvAction, self.source):
+        pipeline = self._pipeline
+        idle = pipeline is not None and not pipeline.transforms_actions  # it hears, to no effect
+        if self.bus.count_handlers(EnvAction, self.source) <= idle:
             return action
         event = EnvAction(
             action=action, extras=extras, slots=slots, agent_ids=agent_ids, source=self.source
@@ -106,3 +109,9 @@ class Stream(StreamHandler):
                 f"environments of this kind, found that of {saved['num_envs']}"
             )
         self.memory.update(copy_arrays(dict(saved["memory"])))
+
+
+def attached_pipelines(bus: Bus, source: str) -> list[Pipeline]:
+    """Return the pipelines that transform this source now."""
+    pipelines = (handler for handler in bus.handlers if isinstance(handler, Pipeline))
+    return [one for one in pipelines if one._bus is bus and one.source == source]

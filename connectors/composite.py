@@ -49,6 +49,11 @@ class Composite(Members, Connector):
         return self._inputs is not None
 
     @property
+    def transforms_actions(self) -> bool:
+        """Whether any member hears actions."""
+        return bool((self._plan or self._planned()).actions)
+
+    @property
     def lookback(self) -> int:
         """How many earlier steps one output depends on: what `replay` needs after a cut."""
         return sum(member.lookback for member in self.members)

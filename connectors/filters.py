@@ -119,7 +119,7 @@ class MeanStdFilter(Connector):
 
     def _filter(self, rows: Floats, event: EnvStep) -> NDArray[np.float32]:
         """Filter a private float64 copy of the rows, working in it."""
-        flat = rows.ravel()
+        flat = rows.ravel("K")
         if not flat.dot(flat) < 1e280:  # one cheap test for NaN, infinity and overflow
             return self._filter_damaged(rows, event)
         if self._training and self.demean and flat.size:

@@ -133,6 +133,10 @@ class PerAgent(Pipeline):
             raise ConnectorError("PerAgent: a trajectory needs its policy_id or agent_id")
 
     @property
+    def transforms_actions(self) -> bool:
+        return any(self[policy].transforms_actions for policy in self._places)
+
+    @property
     def lookback(self) -> int:
         return max(member.lookback for member in self.members)
 

@@ -123,28 +123,29 @@ class RunningStats:
         before, mean, squares = self.moments
         added = len(rows)
         count = before + added
-        if added == 1:
+        if not before:
+            # Two passes, so that a large offset costs no precision.
+            mean = _ones(added).dot(rows) / count
+            rows -= mean
+            gained = _ones(added).dot(rows * rows)
+        elif added == 1:
             row = rows[0]
-            gap = row - mean
-            mean = mean + gap / count
+            gained = row - mean
+            mean = mean + gained / count
             row -= mean
-            gap *= row
-            gap += squares
-            squares = gap
+            gained *= row
         else:
-            # Squares are summed about the new mean, so a large offset costs no precision.
-            ones = _ones(added)  # a dot product sums the first axis faster than `sum` does
-            shift = ones.dot(rows)
-            shift -= mean * added
+            # Welford's update for a batch. A dot product sums the first axis faster than `sum`.
+            ones = _ones(added)
+            gaps = rows - mean
+            shift = ones.dot(gaps)
             shift /= count
             mean = mean + shift
-            rows -= mean
-            shift *= shift
-            shift *= before
-            shift += squares
-            shift += ones.dot(rows * rows)
-            squares = shift
-        self.moments = moments = tuple.__new__(Moments, (count, mean, squares))
+            np.subtract(gaps, shift, rows)
+            gaps *= rows
+            gained = ones.dot(gaps)
+        gained += squares
+        self.moments = moments = tuple.__new__(Moments, (count, mean, gained))
         return moments
 
     def check_width(self, features: int, owner: str) -> None:

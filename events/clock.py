@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from attrs import asdict, frozen
+from numpy import count_nonzero
 
 from rlbus.events.base import Event
 from rlbus.events.steps import EnvStep
@@ -80,12 +81,12 @@ class Clock:
         if event.runner is not None:  # whoever relays it advances the clock
             return
         first = event.first.tobytes()
-        steps = rows = first.count(0) if 1 in first else len(first)
+        steps = rows = len(first) - int(count_nonzero(event.first)) if 1 in first else len(first)
         ended = 0
         if event.agent_ids is not None:
             steps, ended = event.env_steps or 0, int(bool(event.game_over))
         elif 1 in event.terminated.tobytes() or 1 in event.truncated.tobytes():
-            ended = ((event.terminated | event.truncated) > event.first).tobytes().count(1)
+            ended = int(count_nonzero((event.terminated | event.truncated) > event.first))
         with self._lock:
             self.steps += steps
             self.agent_steps += rows

@@ -12,7 +12,10 @@ from rlbus.events.infos import SingleInfo, info_row
 from rlbus.events.steps import EnvStep, Slots
 from rlbus.utils.tree import copy_arrays, take_rows
 
-_BLOCK = 256  # steps between the moves of rewards from the shared block to each slot's own list
+# Rewards lie in a ring of two blocks. Only an episode that outlasts a block has its rewards moved
+# to a list of its own.
+_BLOCK = 128
+_RING = 2 * _BLOCK
 
 # One EnvStep as it is remembered: observations, actions, info, and the number of rows.
 Frame = tuple[Any, Any, Any, int]
@@ -41,60 +44,53 @@ class Ledger:
         self.open = np.zeros(0, bool)
         self._depth = None if history is None else history + 1
         self._tick = 0  # whole-batch steps so far
-        self._block_start = 0  # the tick of the first row of `_rewards`
-        self._rewards = np.zeros((_BLOCK, 0))
+        self._oldest = 0  # the tick of the oldest row of `_rewards`
+        self._rewards = np.zeros((0, 0))
         self._frames: deque[Frame] = deque(maxlen=self._depth)
         self._returns = np.zeros(0)
         self._now = 0.0
-        self._since: list[int] = []
-        self._origin: list[int] = []  # the episode's length is `_tick` less this
-        self._began: list[float] = []
+        self._since = np.zeros(0, np.int64)
+        self._origin = np.zeros(0, np.int64)  # the episode's length is `_tick` less this
+        self._began = np.zeros(0)
         self._past: dict[int, _Past] = {}
 
     def resize(self, size: int) -> None:
         """Make room for more slots, or drop closed ones from the end."""
-        self._flush(range(self.size), frames=True)
-        kept, extra = min(size, self.size), max(size - self.size, 0)
-        self.open = np.append(self.open[:kept], np.zeros(extra, bool))
-        self._returns = np.append(self._returns[:kept], np.zeros(extra))
-        self._since = [self._tick] * size
-        self._origin = self._origin[:kept] + [0] * extra
-        self._began = self._began[:kept] + [0.0] * extra
+        for slot in (self.open & (self._since < self._tick)).nonzero()[0].tolist():
+            self._part(slot)
+
+        def resized(array: Any) -> Any:
+            return np.append(array[:size], np.zeros(max(size - self.size, 0), array.dtype))
+
+        self.open, self._returns = resized(self.open), resized(self._returns)
+        self._origin, self._began = resized(self._origin), resized(self._began)
+        self._since = np.full(size, self._tick)
         self._rewards = np.zeros((0, size))  # allocated by the first whole-batch step
-        self._block_start = self._tick
+        self._oldest = self._tick
         self._frames.clear()
         self.size = size
 
     def record_all(self, event: EnvStep) -> None:
         """Record a step that has a row for every slot, in order."""
-        row = self._tick - self._block_start
-        if row == len(self._rewards):
-            self._next_block()
-            row = 0
-        self._rewards[row] = reward = event.raw_reward
+        if self._tick - self._oldest == len(self._rewards):
+            self._make_room()
+        self._rewards[self._tick % _RING] = event.raw_reward
+        reward = self._rewards[self._tick % _RING]
         self._returns += reward
         self._frames.append(_frame(event, self.size))
         self._tick += 1
         self._now = time.monotonic()
 
-    def begin_all(self, slots: Slots, listed: list[int]) -> None:
+    def begin_all(self, slots: Slots) -> None:
         """Make the whole-batch step just recorded the first observation of these slots."""
-        tick, now, since, origin, began = (
-            self._tick,
-            self._now,
-            self._since,
-            self._origin,
-            self._began,
-        )
         self._returns[slots] = 0.0
         self.open[slots] = True
-        for slot in listed:
-            since[slot] = tick - 1
-            origin[slot] = tick
-            began[slot] = now
+        self._since[slots] = self._tick - 1
+        self._origin[slots] = self._tick
+        self._began[slots] = self._now
         if self._past:
-            for slot in listed:
-                self._past.pop(slot, None)
+            for slot in self._past.keys() & slots.tolist():
+                del self._past[slot]
 
     def record_some(self, event: EnvStep, slots: list[int]) -> None:
         """Record a step of some slots, first observations included."""
@@ -107,7 +103,7 @@ class Ledger:
                 self._since[slot] = self._origin[slot] = self._tick
                 self._returns[slot], self._began[slot], self.open[slot] = 0.0, self._now, True
             else:
-                self._flush((slot,), frames=True)
+                self._part(slot)
                 self._past[slot].rewards.append(reward)
                 self._returns[slot] += reward
                 self._origin[slot] -= 1
@@ -131,10 +127,10 @@ class Ledger:
         return self._returns.item(slot)
 
     def length(self, slot: int) -> int:
-        return self._tick - self._origin[slot]
+        return self._tick - self._origin.item(slot)
 
     def duration(self, slot: int) -> float:
-        return self._now - self._began[slot]
+        return self._now - self._began.item(slot)
 
     def started(self, slot: int) -> bool:
         return True
@@ -144,7 +140,7 @@ class Ledger:
         if column == "rewards":
             return length
         past = self._past.get(slot)
-        held = self._tick - self._since[slot] + (len(past.rows) if past else 0)
+        held = self._tick - self._since.item(slot) + (len(past.rows) if past else 0)
         if self._depth is not None:
             held = min(held, self._depth)
         return held - 1 if column == "actions" else held
@@ -153,9 +149,9 @@ class Ledger:
         if column == "rewards":
             recent = self._tick - self._first_reward(slot)
             if back < recent:
-                return self._rewards.item(self._tick - self._block_start - 1 - back, slot)
+                return self._rewards.item((self._tick - 1 - back) % _RING, slot)
             return self._past[slot].rewards[recent - 1 - back]
-        recent = self._tick - self._since[slot]
+        recent = self._tick - self._since.item(slot)
         if back < recent:
             frame, row = self._frames[-1 - back], slot
         else:
@@ -168,7 +164,7 @@ class Ledger:
     def items(self, slot: int, column: Column) -> Sequence[Any]:
         if column == "rewards":
             past = self._past.get(slot)
-            return (past.rewards if past else []) + self._recent_rewards(slot)
+            return (past.rewards if past else []) + self._ring_rewards(slot, self._tick)
         return [self.item(slot, column, back) for back in reversed(range(self.span(slot, column)))]
 
     def missing(self, column: Column) -> str:
@@ -178,43 +174,44 @@ class Ledger:
         )
 
     def _first_reward(self, slot: int) -> int:
-        return max(self._since[slot], self._origin[slot], self._block_start)
+        return max(self._since.item(slot), self._origin.item(slot), self._oldest)
 
-    def _recent_rewards(self, slot: int) -> list[float]:
-        start, stop = self._first_reward(slot) - self._block_start, self._tick - self._block_start
-        rewards: list[float] = self._rewards[start:stop, slot].tolist()
+    def _ring_rewards(self, slot: int, until: int) -> list[float]:
+        ticks = np.arange(self._first_reward(slot), until)
+        rewards: list[float] = self._rewards[ticks % _RING, slot].tolist()
         return rewards
 
-    def _flush(self, slots: Sequence[int], *, frames: bool) -> None:
-        """Move the open ones among `slots` from the shared stores to their own past."""
-        for slot in slots:
-            recent = self._tick - self._since[slot]
-            if not recent or not self.open[slot]:
-                continue
-            if slot not in self._past:
-                self._past[slot] = _Past(self._depth)
-            past = self._past[slot]
-            past.rewards += self._recent_rewards(slot)
-            if frames:
-                held = min(recent, len(self._frames))
-                past.rows.extend((self._frames[-back], slot) for back in range(held, 0, -1))
-                self._since[slot] = self._tick
+    def _past_of(self, slot: int) -> _Past:
+        if slot not in self._past:
+            self._past[slot] = _Past(self._depth)
+        return self._past[slot]
 
-    def _next_block(self) -> None:
-        self._flush(range(self.size), frames=False)
-        self._block_start = self._tick
+    def _part(self, slot: int) -> None:
+        """Move all that the shared stores hold of this slot to its own past."""
+        if recent := self._tick - self._since.item(slot):
+            past, held = self._past_of(slot), min(recent, len(self._frames))
+            past.rewards += self._ring_rewards(slot, self._tick)
+            past.rows.extend((self._frames[-back], slot) for back in range(held, 0, -1))
+            self._since[slot] = self._tick
+
+    def _make_room(self) -> None:
         if not len(self._rewards):
-            self._rewards = np.zeros((_BLOCK, self.size))
+            self._rewards = np.zeros((_RING, self.size))
+            return
+        oldest = self._oldest + _BLOCK
+        for slot in (self.open & (self._since < oldest)).nonzero()[0].tolist():
+            self._past_of(slot).rewards += self._ring_rewards(slot, oldest)
+        self._oldest = oldest
         if self._depth is None:  # keep the frames only as far back as the oldest open episode
-            oldest = min(self._since[slot] if o else self._tick for slot, o in enumerate(self.open))
-            while len(self._frames) > self._tick - oldest:
+            needed = self._tick - self._since.min(initial=self._tick, where=self.open)
+            while len(self._frames) > needed:
                 self._frames.popleft()
 
 
 def _frame(event: EnvStep, rows: int) -> Frame:
     # Environments and loops reuse their buffers, so what is remembered must be a copy.
     obs, action, info = event.raw_obs, event.action, event.info
-    obs = obs.copy() if type(obs) is np.ndarray else copy_arrays(obs)
+    obs = obs.copy("K") if type(obs) is np.ndarray else copy_arrays(obs)
     if action is not None:
         action = action.copy() if type(action) is np.ndarray else copy_arrays(action)
     if not info:

@@ -14,15 +14,11 @@ from rlbus.events.infos import info_row
 MAX_SLOTS = 2**20
 """Slots number from 0, and per-slot state is as long as the highest: this keeps a typo cheap."""
 
+# Hot paths ask `1 in flags.tobytes()`: on short arrays it costs a twentieth of `flags.any()`.
 Flags = NDArray[np.bool_]
 Slots = NDArray[np.intp]
 
 _BOOL = np.dtype(bool)
-
-
-def any_set(flags: Flags) -> bool:
-    """`flags.any()` at a twentieth of its cost on short arrays. Hot paths spell it out."""
-    return 1 in flags.tobytes()
 
 
 def count_rows(batch: Any) -> int:
@@ -159,7 +155,10 @@ class EnvStep(StepEvent):
             type(truncated) is ndarray and truncated.dtype is _BOOL and truncated.shape == shape
         ):
             truncated = _checked_flags("truncated", truncated, rows)
-        first = zeros(rows, _BOOL) if first is None else _checked_flags("first", first, rows)
+        if first is None:
+            first = zeros(rows, _BOOL)
+        elif not (type(first) is ndarray and first.dtype is _BOOL and first.shape == shape):
+            first = _checked_flags("first", first, rows)
         if slots is not None:
             slots = _checked_slots(slots)
             if len(slots) != rows:

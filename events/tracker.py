@@ -1,8 +1,8 @@
 """The handler that turns step events into episode events."""
 
-import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
+from weakref import ref
 
 import numpy as np
 from attrs import Factory, asdict, define
@@ -83,9 +83,10 @@ class EpisodeTracker(StreamHandler):
             return
         first = event.first.tobytes()
         rows = len(first)
-        if count_rows(event.raw_obs) != rows:
+        obs = event.raw_obs
+        if (len(obs) if type(obs) is np.ndarray and obs.ndim else count_rows(obs)) != rows:
             raise ValueError(
-                f"EpisodeTracker: reward has {rows} rows, but obs has {count_rows(event.raw_obs)}"
+                f"EpisodeTracker: reward has {rows} rows, but obs has {count_rows(obs)}"
             )
         whole = event.slots is None and rows == ledger.size and event.agent_ids is None
         if not whole:
@@ -169,13 +170,12 @@ class EpisodeTracker(StreamHandler):
     def _record_with_starts(self, event: EnvStep) -> None:
         ledger = self._ledger
         starts = event.first.nonzero()[0]
-        listed = starts.tolist()
         # Ordinarily the slots that start are exactly those that are not open.
         if 1 in (ledger.open == event.first).tobytes():
             self._refuse_unstarted(np.arange(ledger.size), event)
-            self._abort(listed)
+            self._abort(starts.tolist())
         ledger.record_all(event)
-        ledger.begin_all(starts, listed)
+        ledger.begin_all(starts)
 
     def _record_some(self, event: EnvStep) -> None:
         ledger, rows = self._ledger, len(event.first)
@@ -259,27 +259,34 @@ class EpisodeTracker(StreamHandler):
         heard = bus.hears(EpisodeEnd, source)
         if not (heard or episodes):
             return
-        terminated, truncated = event.terminated.tobytes(), event.truncated.tobytes()
-        last = rows[-1] if game is not None and event.game_over and rows.size else -1
-        # The steps of `_episode`, `_emit` and `_release` are spelt out: with thousands of slots,
-        # this loop is most of what tracking costs.
-        for row, slot in zip(rows.tolist(), slots.tolist(), strict=True):
-            episode = episodes.pop(slot, None)
-            if episode is None:
-                episode = Episode()
+        last = slots.item(-1) if game is not None and event.game_over and rows.size else -1
+        flags = event.terminated[rows].tolist(), event.truncated[rows].tolist()
+        # With thousands of slots this loop is most of what tracking costs. So it spells out
+        # `_episode`, `_emit` and `_release`, and calls `__init__` itself, at half a class's cost.
+        new, emit, fill_episode, fill_end = (
+            object.__new__,
+            bus.emit,
+            Episode.__init__,
+            EpisodeEnd.__init__,
+        )
+        for slot, terminated, truncated in zip(slots.tolist(), *flags, strict=True):
+            if slot in episodes:
+                episode = episodes.pop(slot)
+            else:
+                fill_episode(episode := new(Episode))
                 episode._store, episode._slot = ledger, slot
-            episode.is_terminated = terminated[row] == 1
-            episode.is_truncated = truncated[row] == 1
+            episode.is_terminated, episode.is_truncated = terminated, truncated
             if heard:
-                end = EpisodeEnd(episode=episode, env_index=slot, env=env, source=source)
-                if game is not None and row == last:
+                end = new(EpisodeEnd)
+                fill_end(end, episode=episode, env_index=slot, env=env, source=source)
+                if slot == last and game is not None:
                     end.game_return, end.game_length = game.total, game.length
                 try:
-                    bus.emit(end)
+                    emit(end)
                 except BaseException as error:
                     self._error = first_of(self._error, error)
                 del end
-            reference = weakref.ref(episode)
+            reference = ref(episode)
             del episode
             if (kept := reference()) is not None:
                 kept._store = kept._record()
@@ -303,7 +310,7 @@ class EpisodeTracker(StreamHandler):
 
     def _release(self, slot: int) -> None:
         """The slot will be reused, so an episode that someone still holds gets its own values."""
-        reference = weakref.ref(self._episodes.pop(slot))
+        reference = ref(self._episodes.pop(slot))
         if (kept := reference()) is not None:
             kept._store = kept._record()
 

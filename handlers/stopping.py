@@ -137,7 +137,7 @@ class StopAfter(Callback):
         self._unchecked = steps is not None or episodes is not None
 
     def on_train_result(self, event: TrainResult) -> None:
-        if self._unchecked:
+        if self._unchecked and event.source == "train":
             self._unchecked = False
             warn_if_no_steps("StopAfter", self.bus.clock)
         self._judge(event)

@@ -25,7 +25,7 @@ MANIFEST, STATE, SLOTS, USER = "manifest.npz", "state.npz", "slots.npz", "user"
 
 _NAME = re.compile(r"checkpoint-([0-9]{6,})")
 _LEFTOVER = re.compile(r"\.checkpoint-[0-9]{6,}\.[0-9a-f]{8}\.tmp")
-_FIELDS = {
+_FIELDS: dict[str, Any] = {
     "lineage": str,
     "run": str | None,
     "time": float,
@@ -81,9 +81,9 @@ def write_checkpoint(
         draft = _hidden(path)
         try:
             (draft / USER).mkdir(parents=True)
-            write_archive(draft / STATE, state, kind="checkpoint state", version=FORMAT)
+            _write(draft / STATE, state, "checkpoint state")
             try:
-                write_archive(draft / SLOTS, slots, kind="checkpoint slots", version=FORMAT)
+                _write(draft / SLOTS, slots, "checkpoint slots")
             except ArchiveError as error:  # only an exact resume needs them
                 manifest["no_slots"] = _cause(error, draft / SLOTS)
             if save is not None:
@@ -93,7 +93,7 @@ def write_checkpoint(
                     sync(one)
             files = sorted(one for one in draft.rglob("*") if one.is_file())
             manifest["files"] = {f.relative_to(draft).as_posix(): _fingerprint(f) for f in files}
-            write_archive(draft / MANIFEST, manifest, kind="checkpoint", version=FORMAT)
+            _write(draft / MANIFEST, manifest, "checkpoint")
             draft.rename(path)
         except ArchiveError as error:
             raise CheckpointError(f"cannot write {path}: {_cause(error, draft / STATE)}") from None
@@ -127,7 +127,7 @@ def read_manifest(path: Path) -> Manifest:
     manifest = _read(path / MANIFEST, "checkpoint")
     for name, kind in _FIELDS.items():
         fields: Any = manifest if isinstance(manifest, dict) else {}
-        if not isinstance(fields.get(name, ...), kind):  # type: ignore[arg-type]
+        if not isinstance(fields.get(name, ...), kind):
             raise CheckpointError(f"{path} is damaged: its manifest has no valid {name!r}")
     return dict(manifest)
 
@@ -207,6 +207,11 @@ def _verify(path: Path, manifest: Manifest) -> None:
             raise CheckpointError(f"{path} is damaged: {name!r} is missing")
         if _fingerprint(present[name]) != expected:
             raise CheckpointError(f"{path} is damaged: {name!r} is not as it was written")
+
+
+def _write(path: Path, data: Any, kind: str) -> None:
+    # Open episodes hold many tiny arrays.
+    write_archive(path, data, kind=kind, version=FORMAT, inline=1024)
 
 
 def _read(path: Path, kind: str) -> Any:

@@ -1,14 +1,15 @@
 """Plain data and arrays in one `.npz` file, without pickle.
 
 The member `manifest` holds the UTF-8 bytes of `{"kind": ..., "format": ..., "data": ...}`.
-What JSON cannot say is written as `{"$": tag, "value": ...}`; an array's value names its member.
+What JSON cannot say is written as `{"$": tag, "value": ...}`; an array's value names its member,
+unless the array is written in place as `[dtype, shape, hexadecimal bytes]`.
 """
 
 import json
 import math
 import zipfile
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,15 +26,21 @@ class ArchiveError(ValueError):
     """A file cannot be read, or a value cannot be stored."""
 
 
-def write_archive(path: StrPath, data: Any, *, kind: str, version: int) -> None:
-    """Store `data` whole, or leave what was at `path` as it was."""
+def write_archive(path: StrPath, data: Any, *, kind: str, version: int, inline: int = 0) -> None:
+    """Store `data` whole, or leave what was at `path` as it was.
+
+    Arrays under `inline` bytes go into the manifest, which is much quicker than a member each.
+    """
     arrays: dict[str, Any] = {}
     try:
-        manifest = {"kind": kind, "format": version, "data": _encode(data, arrays, "data")}
+        manifest = {"kind": kind, "format": version, "data": _encode(data, arrays, inline)}
     except RecursionError:
         raise ArchiveError(f"cannot write {path}: the data is cyclic or too deep") from None
-    except ArchiveError as error:
-        raise ArchiveError(f"cannot write {path}: {error}") from None
+    except _Unstorable as error:
+        raise ArchiveError(
+            f"cannot write {path}: data{error.where} has type {error}; only numbers, text, bytes, "
+            "numeric arrays and containers of those can be stored"
+        ) from None
     arrays["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
     size = sum(array.nbytes + 1024 for array in arrays.values())  # with room for each header
     if size > MAX_BYTES:
@@ -75,41 +82,55 @@ def read_archive(path: StrPath, *, kind: str, version: int) -> Any:
 def storable(value: Any) -> bool:
     """Tell whether `write_archive` can store this value."""
     try:
-        _encode(value, {}, "")
-    except (ArchiveError, RecursionError):
+        _encode(value, {}, 0)
+    except (_Unstorable, RecursionError):
         return False
     return True
 
 
-def _encode(value: Any, arrays: dict[str, Any], where: str) -> Any:
-    def items(values: Any) -> list[Any]:
-        return [_encode(item, arrays, f"{where}[{i}]") for i, item in enumerate(values)]
+class _Unstorable(Exception):
+    where = ""
 
-    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+
+def _encode(value: Any, arrays: dict[str, Any], inline: int) -> Any:
+    if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
+        tag, array = "array" if isinstance(value, np.ndarray) else "scalar", np.asarray(value)
+        if array.nbytes < inline and array.dtype.kind in "fiub":
+            return {"$": tag, "value": [array.dtype.str, array.shape, array.tobytes().hex()]}
         name = f"array{len(arrays)}"
-        arrays[name] = np.asarray(value)
-        return {"$": "array" if isinstance(value, np.ndarray) else "scalar", "value": name}
-    if isinstance(value, float) and not math.isfinite(value):
-        return {"$": "float", "value": repr(value)}
-    if value is None or isinstance(value, int | float | str):
+        arrays[name] = array
+        return {"$": tag, "value": name}
+    if isinstance(value, float):
+        return value if math.isfinite(value) else {"$": "float", "value": repr(value)}
+    if value is None or isinstance(value, (int, str)):
         return value
     if isinstance(value, list):
-        return items(value)
+        return _encode_all(enumerate(value), arrays, inline)
     if isinstance(value, Mapping):
-        if "$" in value or not all(isinstance(key, str) for key in value):
-            return {"$": "dict", "value": items(map(list, value.items()))}
-        return {key: _encode(item, arrays, f"{where}.{key}") for key, item in value.items()}
+        values = _encode_all(value.items(), arrays, inline)
+        if "$" not in value and all(isinstance(key, str) for key in value):
+            return dict(zip(value, values, strict=True))
+        keys = _encode(list(value), arrays, inline)
+        return {"$": "dict", "value": list(zip(keys, values, strict=True))}
     if isinstance(value, deque):
-        return {"$": "deque", "value": [items(value), value.maxlen]}
+        return {"$": "deque", "value": [_encode(list(value), arrays, inline), value.maxlen]}
     if isinstance(value, bytes):
         return {"$": "bytes", "value": value.hex()}
     for tag, cls in _SEQUENCES.items():
         if isinstance(value, cls):
-            return {"$": tag, "value": items(value)}
-    raise ArchiveError(
-        f"{where} has type {type(value).__name__}; only numbers, text, bytes, numeric arrays "
-        "and containers of those can be stored"
-    )
+            return {"$": tag, "value": _encode(list(value), arrays, inline)}
+    raise _Unstorable(type(value).__name__)
+
+
+def _encode_all(items: Iterable[tuple[Any, Any]], arrays: dict[str, Any], inline: int) -> list[Any]:
+    encoded = []
+    for key, item in items:
+        try:
+            encoded.append(_encode(item, arrays, inline))
+        except _Unstorable as error:
+            error.where = (f".{key}" if isinstance(key, str) else f"[{key!r}]") + error.where
+            raise
+    return encoded
 
 
 def _decode(node: Any, file: zipfile.ZipFile, unread: set[str]) -> Any:
@@ -137,7 +158,10 @@ def _decode(node: Any, file: zipfile.ZipFile, unread: set[str]) -> Any:
             return _SEQUENCES[tag](value)
 
 
-def _read_array(file: zipfile.ZipFile, unread: set[str], name: str) -> Any:
+def _read_array(file: zipfile.ZipFile, unread: set[str], name: str | list[Any]) -> Any:
+    if isinstance(name, list):
+        dtype, shape, digits = name
+        return np.frombuffer(bytes.fromhex(digits), dtype).reshape(shape).copy()  # never objects
     member = file.getinfo(f"{name}.npy")
     unread.remove(member.filename)  # naming one member many times would get round the limit
     with file.open(member) as stream:

@@ -25,6 +25,7 @@ def stay_on_loopback():
     os.environ.update(
         HOME=home,
         RLBUS_LOOPBACK_HOME=home,
+        RLBUS_USERS_HOME=os.path.expanduser("~"),  # for pip, whose settings and cache are there
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     )

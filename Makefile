@@ -1,0 +1,75 @@
+# Three environments, since RLlib pins gymnasium:
+#   .venv         everything, with gymnasium 1.2.2
+#   .venv-newest  the core and the report, with the newest releases; the demo runs here
+#   .venv-oldest  the core, with the lowest versions that pyproject.toml declares
+PYTHON ?= python3
+FOLDERS := utils events connectors adapters traces handlers
+PACKAGES := $(addprefix rlbus.,$(FOLDERS))
+CORE_TESTS := tests --ignore tests/test_install.py -m "not slow"
+# The networks are tiny, so more threads only wait for each other.
+export OPENBLAS_NUM_THREADS ?= 1
+RUN := runs/ppo_cartpole
+
+.PHONY: demo test lint test-extras bench soak chromium
+.DELETE_ON_ERROR:
+.SECONDARY:
+
+demo: .venv-newest/.linked
+	rm -f $(RUN)/trace.jsonl
+	.venv-newest/bin/python examples/ppo_cartpole.py --out $(RUN)
+	.venv-newest/bin/rlbus summary $(RUN)/trace.jsonl
+	.venv-newest/bin/rlbus report $(RUN)/trace.jsonl -o $(RUN)/report.html
+
+test: lint chromium .venv-newest/.linked .venv-oldest/.linked
+	.venv/bin/pytest -q --doctest-modules --pyargs $(PACKAGES)
+	.venv-oldest/bin/pytest -q $(CORE_TESTS)
+	.venv-newest/bin/pytest -q $(CORE_TESTS)
+	.venv/bin/pytest -q tests -m "not extras"
+
+lint: .venv/.linked
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy $(addprefix -p ,$(PACKAGES))
+	.venv/bin/lint-imports --no-cache
+
+test-extras: .venv/.linked
+	.venv/bin/pytest -v tests/test_install.py
+
+bench: .venv/.linked .venv/.peers
+	.venv/bin/python benchmarks/run.py
+
+soak: .venv/.linked
+	.venv/bin/python benchmarks/soak.py
+
+# The report is tested in a real browser.
+chromium:
+	@command -v chromium >/dev/null || { apt-get update -qq && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium; } \
+		|| { echo "The tests need chromium on the PATH: please install it."; exit 1; }
+
+%/bin/pip:
+	$(PYTHON) -m venv $*
+	$*/bin/python -m pip install -q --upgrade pip
+
+.venv/.installed: pyproject.toml | .venv/bin/pip
+	.venv/bin/pip install -q torch==2.13.0
+	.venv/bin/pip install -q --group dev ".[atari,pettingzoo,ray,report,rllib,sb3,tensorboard]"
+	touch $@
+
+.venv/.peers: .venv/.installed
+	.venv/bin/pip install -q --group peers
+	touch $@
+
+.venv-newest/.installed: pyproject.toml | .venv-newest/bin/pip
+	.venv-newest/bin/pip install -q --upgrade --upgrade-strategy eager --group test ".[report]"
+	touch $@
+
+.venv-oldest/.installed: pyproject.toml | .venv-oldest/bin/pip
+	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml > .venv-oldest/pins.txt
+	.venv-oldest/bin/pip install -q --group test -r .venv-oldest/pins.txt
+	touch $@
+
+# A strict editable install links each file, so it is repeated when a folder gains or loses one.
+%/.linked: %/.installed $(FOLDERS)
+	$*/bin/pip install -q --no-deps -e . --config-settings editable_mode=strict
+	touch $@

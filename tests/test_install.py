@@ -1,0 +1,71 @@
+"""What users install: a wheel or a git URL, in a clean environment outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+QUICKSTART = ["python", "examples/quickstart.py"]
+LOG_A_RESULT = """
+from rlbus.events import Bus, TrainResult
+from rlbus.handlers import TensorBoard
+with Bus() as bus:
+    bus.add(TensorBoard("runs/board"))
+    bus.emit(TrainResult(result={"loss": 1.0}))
+"""
+USES = {
+    "": [QUICKSTART, ["rlbus", "summary", "runs/cartpole.jsonl"], ["python", "examples/serve.py"]],
+    "atari": [["python", "examples/atari_frames.py"]],
+    "pettingzoo": [["python", "examples/pettingzoo_game.py"]],
+    "ray": [["python", "examples/ppo_ray.py"]],
+    "report": [QUICKSTART, ["rlbus", "report", "runs/cartpole.jsonl", "-o", "runs/report.html"]],
+    "rllib": [["python", "examples/rllib_ppo.py"]],
+    "sb3": [["python", "examples/sb3_ppo.py"]],
+    "tensorboard": [["python", "-c", LOG_A_RESULT]],
+}
+
+
+def run(*command, cwd, **env):
+    environment = {**os.environ, **env}
+    environment.pop("PYTHONPATH", None)
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def with_users_home(*command, cwd):
+    run(*command, cwd=cwd, HOME=os.environ["RLBUS_USERS_HOME"])
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Built from an sdist of a clean copy, so no leftover of the checkout gets in."""
+    folder = tmp_path_factory.mktemp("wheel")
+    leftovers = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info")
+    shutil.copytree(ROOT, folder / "copy", ignore=leftovers)
+    with_users_home(sys.executable, "-m", "build", "--outdir", ".", "copy", cwd=folder)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize(
+    "extra", [pytest.param(extra, marks=[pytest.mark.extras] * bool(extra)) for extra in USES]
+)
+def test_the_matching_example_runs(extra, origin, wheel, tmp_path):
+    url = wheel.as_uri() if origin == "wheel" else f"git+{ROOT.as_uri()}"
+    tools = tmp_path / "env" / "bin"
+    run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
+    if extra in ("rllib", "sb3"):
+        with_users_home(tools / "pip", "install", "torch==2.13.0", cwd=tmp_path)
+    name = f"rlbus[{extra}]" if extra else "rlbus"
+    with_users_home(tools / "pip", "install", f"{name} @ {url}", cwd=tmp_path)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    for program, *arguments in USES[extra]:
+        run(tools / program, *arguments, cwd=tmp_path)
+    if not extra:
+        (package,) = tmp_path.glob("env/lib/*/site-packages/rlbus")
+        assert len(list(package.glob("*/py.typed"))) == 6
+    shutil.rmtree(tmp_path / "env")

@@ -26,7 +26,7 @@ from rlbus.adapters.ray_outbox import STEP_EVENTS
 from rlbus.adapters.ray_pool import Pool
 from rlbus.adapters.ray_rollout import PolicyOutput
 from rlbus.adapters.ray_runner import Recipe, Runner, members_of
-from rlbus.connectors import ConnectorError, Pipeline
+from rlbus.connectors import Connector, ConnectorError, Pipeline
 from rlbus.events import (
     Bus,
     EnvironmentCreated,
@@ -120,6 +120,7 @@ class RunnerGroup:
                 num_envs=sum(slots),
             )
             bus.emit(created)
+            _warn_of_unshared_state(self._members)
             self._stack = stack.pop_all()
         self._is_open = True
         self.num_envs = created.num_envs
@@ -326,6 +327,17 @@ class RunnerGroup:
         if self._is_open and (self._is_sampling or self._is_delivering):
             raise RuntimeError(
                 f"cannot {doing} while a round is under way; a handler can call bus.request_stop"
+            )
+
+
+def _warn_of_unshared_state(members: list[Connector]) -> None:
+    for member in members:
+        if member.training and (keys := member.state_dict().keys() - {"slots", "statistics"}):
+            warnings.warn(
+                f"each runner's {member.name} keeps its own {sorted(map(str, keys))}, which the "
+                "driver's never gets, for checkpoints or evaluation; only RunningStats are pooled",
+                RuntimeWarning,
+                stacklevel=3,
             )
 
 

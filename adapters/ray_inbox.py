@@ -87,27 +87,27 @@ class Inbox:
         """Merge the statistics, emit the events in step with the clock, and return the batches."""
         if not replies:
             return []
+        runners = sorted(replies)
+        ordered = [replies[runner] for runner in runners]
         # Ray's arrays are read-only views, which would pin its store and must not outlive it.
-        batches = [copy_arrays(replies[runner].batch) for runner in sorted(replies)]
-        timeline: list[tuple[int, int, Note]] = []
-        for runner, reply in sorted(replies.items()):
-            notes = unpack(reply.notes, f"the events of runner {runner}")
-            ticks = reply.progress[:, 0].searchsorted([note.steps for note in notes]).tolist()
-            timeline += [(tick, runner, note) for tick, note in zip(ticks, notes, strict=True)]
-        timeline.sort(key=operator.itemgetter(0))  # stable, so each runner's order is kept
-        totals = np.add.reduce([reply.progress for reply in replies.values()]).tolist()
+        batches = [copy_arrays(reply.batch) for reply in ordered]
+        notes = [note for reply in ordered for note in reply.notes]
+        senders = np.repeat(runners, [len(reply.notes) for reply in ordered]).tolist()
+        ticks = np.concatenate([reply.ticks for reply in ordered])
+        order = ticks.argsort(kind="stable")  # so each runner's own order is kept
+        totals = np.add.reduce([reply.progress for reply in ordered]).tolist()
         if self._pipeline is not None and not self._pipeline.is_view:
-            self._pipeline.merge_statistics([replies[at].statistics for at in sorted(replies)])
+            self._pipeline.merge_statistics([reply.statistics for reply in ordered])
         now, classes = 0, classes_by_key()
         try:
-            for tick, runner, note in timeline:
+            for tick, at in zip(ticks[order].tolist(), order.tolist(), strict=True):
                 if tick != now:
                     self._advance(totals[now], totals[tick])
                     now = tick
-                self._apply(runner, note, classes)
+                self._apply(senders[at], unpack(notes[at], "a runner's event"), classes)
         finally:
             self._advance(totals[now], totals[-1])
-        for reply in replies.values():
+        for reply in ordered:
             if reply.stop_reason is not None:
                 self._bus.request_stop(reply.stop_reason)
         return batches
@@ -134,7 +134,7 @@ class Inbox:
         self._bus.clock.advance(after[0] - before[0], after[1] - before[1])
 
     def _apply(self, runner: int, note: Note, classes: Mapping[str, Any]) -> None:
-        _, key, fields, update = note
+        key, fields, update = note
         live = None if update is None else self._updated(runner, update)
         if key is None:
             return
@@ -144,7 +144,7 @@ class Inbox:
             self.emit(cls(episode=live.episode, env_index=live.slot, runner=runner))
             return
         event = cls.__new__(cls)  # as unpickling would: its checks have run on the runner
-        for name, value in unpack(fields, f"{cls.__name__} of runner {runner}").items():
+        for name, value in fields.items():
             setattr(event, name, value)
         event.runner = runner
         start, stop = self._offsets[runner : runner + 2]

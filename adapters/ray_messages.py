@@ -46,9 +46,8 @@ class Update(NamedTuple):
 class Note(NamedTuple):
     """An event, an update to an episode, or both."""
 
-    steps: int  # the runner's clock at the time
     key: str | None  # the event's class; a script's own class would otherwise travel whole
-    fields: bytes | None  # if the event has more to say than its episode and slot
+    fields: dict[str, Any] | None  # if the event has more to say than its episode and slot
     update: Update | None
 
 
@@ -58,7 +57,8 @@ class Reply(NamedTuple):
     batch: dict[str, Any]
     progress: Any  # the runner's steps and episodes: at its last reply, then before and after steps
     statistics: dict[str, Any]
-    notes: bytes
+    notes: list[bytes]  # pickled apart: loaded all at once, they keep the garbage collector busy
+    ticks: Any  # for each note, its row of `progress`
     stop_reason: str | None
 
 

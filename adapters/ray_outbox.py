@@ -45,7 +45,8 @@ class Outbox:
     def __init__(self, bus: Bus, history: int | None) -> None:
         self._bus, self._history = bus, history
         self._heard: frozenset[str] = frozenset()
-        self._notes: list[Note] = []
+        self._notes: list[bytes] = []
+        self._times: list[int] = []
         self._open: dict[Episode, _Open] = {}
         self._steps: list[Subscription] = []
         bus.subscribe(EpisodeCreated, self._created, math.inf, "train")
@@ -68,15 +69,21 @@ class Outbox:
             if key_of(cls) in heard
         ]
 
-    def take(self) -> bytes:
-        """Return the notes so far, and the state of the episodes that the driver may abort."""
+    def take(self) -> tuple[list[bytes], list[int]]:
+        """Return the notes so far, each with the clock's steps at the time.
+
+        The last ones bring up to date the open episodes that the driver holds, or may abort.
+        """
         hears_aborts = key_of(EpisodeAborted) in self._heard
         for entry in self._open.values():
             if entry.is_known or hears_aborts:
-                update = self._update(entry, is_last=False)
-                self._notes.append(Note(self._bus.clock.steps, None, None, update))
-        notes, self._notes = self._notes, []
-        return pack(notes, "an episode's observation, action or info")
+                self._post(Note(None, None, self._update(entry, is_last=False)), "an episode")
+        taken, self._notes, self._times = (self._notes, self._times), [], []
+        return taken
+
+    def _post(self, note: Note, name: str) -> None:
+        self._notes.append(pack(note, f"a value in {name}, such as an info or a field,"))
+        self._times.append(self._bus.clock.steps)
 
     def _created(self, event: EpisodeCreated) -> None:
         self._open[event.episode] = _Open(event.episode, event.env_index)
@@ -95,12 +102,11 @@ class Outbox:
             if heard or (is_last and entry.is_known):
                 update = self._update(entry, is_last)
         if heard:
-            packed = None
-            if update is None or cls not in _BARE:
-                packed = pack(_fields(event, with_episode=update is None), cls.__name__)
-            self._notes.append(Note(self._bus.clock.steps, key, packed, update))
+            is_bare = update is not None and cls in _BARE
+            found = None if is_bare else _fields(event, with_episode=update is None)
+            self._post(Note(key, found, update), cls.__name__)
         elif update is not None:
-            self._notes.append(Note(self._bus.clock.steps, None, None, update))
+            self._post(Note(None, None, update), "an episode")
 
     def _update(self, entry: _Open, is_last: bool) -> Update:
         episode, totals = entry.episode, None

@@ -105,7 +105,7 @@ class Rollout:
         """Return the step's columns, with copies of those whose buffers may be used again."""
         step = self._step
         assert step is not None
-        actions = [np.array(to_numpy(leaf)) for leaf in self._actions.split(step.policy_action)]
+        actions = list(map(_copied, self._actions.split(step.policy_action)))
         ends = step.terminated.copy(), step.truncated.copy()
         return actions, step.reward.copy(), step.obs, *ends, step.first.copy()
 
@@ -131,7 +131,7 @@ class Rollout:
     def _values(self, policy: Any, obs: Any, steps: int) -> Any:
         rows = steps * self.slots
         flat = map_leaves(lambda leaf: leaf.reshape(rows, *leaf.shape[2:]).copy(), obs)
-        values = np.array(to_numpy(policy.value(flat)))
+        values = _copied(policy.value(flat))
         if values.shape not in ((rows,), (rows, 1)):
             raise ValueError(
                 f"policy.value must give one number for each of {rows} observations, "
@@ -140,12 +140,16 @@ class Rollout:
         return values.reshape(steps, self.slots)
 
 
+def _copied(leaf: Any) -> Any:
+    return leaf.copy() if type(leaf) is np.ndarray else np.array(to_numpy(leaf))
+
+
 def _kept(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _kept(sub) for key, sub in value.items()}
     if isinstance(value, tuple) or is_list_of_arrays(value):
         return tuple(map(_kept, value))
-    return np.array(to_numpy(value))
+    return _copied(value)
 
 
 def _stack(layout: Layout, steps: Sequence[list[Any]]) -> Any:

@@ -147,7 +147,8 @@ class Worker:
         statistics = {} if pipeline is None else pipeline.collect_new_statistics()
         counts = np.array([before, *progress, self._counted])
         reason, bus.stop_reason = bus.stop_reason, None  # a request is passed on once
-        return Reply(batch, counts, statistics, self._outbox.take(), reason)
+        notes, times = self._outbox.take()
+        return Reply(batch, counts, statistics, notes, counts[:, 0].searchsorted(times), reason)
 
     def _fail(self, error: Exception) -> Failure:
         """End the runner's own run as failed, so that its handlers can record why."""

@@ -15,9 +15,11 @@ import ray
 from rlbus.adapters.ray import RunnerError, RunnerGroup
 from rlbus.connectors import (
     ClipReward,
+    Connector,
     ConnectorError,
     GeneralAdvantageEstimation,
     MeanStdFilter,
+    Pipeline,
 )
 from rlbus.events import (
     EnvironmentCreated,
@@ -113,9 +115,15 @@ def test_step_events_come_on_request(bus):
         np.testing.assert_array_equal(relayed, batch["next_obs"]["filtered"])
 
 
-def test_a_handler_that_would_miss_steps_is_warned(bus):
+def test_unheard_steps_and_unshared_state_get_warnings(bus):
+    class Peak(Connector):
+        def state_dict(self):
+            return {"peak": 0.0}
+
     bus.add(Annotate())
-    with RunnerGroup(bus, Walk, Policy, num_runners=1) as group:
+    with pytest.warns(RuntimeWarning, match=r"each runner's Peak keeps its own \['peak'\]"):
+        group = RunnerGroup(bus, Walk, Policy, Pipeline([Peak()]), num_runners=1)
+    with group:
         with pytest.warns(RuntimeWarning, match=r"Annotate.on_episode_step .* step_events="):
             group.sample(1)
         assert bus.clock.steps == 1

@@ -62,7 +62,7 @@ class Link:
         reply = self.worker.sample(self.order(heard), None, steps)
         if isinstance(reply, Failure):
             raise reply.as_error(0)
-        self.sizes.append(len(reply.notes))
+        self.sizes.append(sum(map(len, reply.notes)))
         self.inbox.deliver({0: pickle.loads(pack(reply, "reply"))})
         self.inbox.raise_held()
         return reply.batch
@@ -281,7 +281,7 @@ def test_only_what_is_heard_is_sent(bus):
     link = Link(bus, walks, handlers=Annotate)
     for heard in ((), [EpisodeEnd], EPISODES, (*EPISODES, EpisodeStep)):
         link.sample(50, heard)
-    assert link.sizes[0] == len(pack([], "nothing"))
+    assert link.sizes[0] == 0
     assert link.sizes == sorted(set(link.sizes))
 
 
@@ -300,6 +300,15 @@ def test_what_cannot_be_sent_back_is_named(bus):
 
     with pytest.raises(RuntimeError, match=r"custom_data\['tools'\]\['lock'\] cannot be sent"):
         Link(bus, Walk, handlers=Locker).sample(20, [EpisodeEnd])
+
+
+def test_an_info_that_cannot_be_sent_is_reported(bus):
+    class Guarded(Walk):
+        def reset(self, **options):
+            return super().reset(**options)[0], {"lock": threading.Lock()}
+
+    with pytest.raises(RuntimeError, match=r"in EpisodeStart, such as an info .*_thread.lock"):
+        Link(bus, Guarded).sample(1, [EpisodeStart])
 
 
 def test_steps_taken_between_rounds_are_followed(bus):

@@ -65,6 +65,8 @@ _EPISODE_HOOKS = {hook for hook in _HOOKS if hook.startswith("on_episode_")}
 _MAY_BE_NONE = ("agent_id", "policy_id", "env_index")
 _EPISODE_FIGURES = ("episode_return_", "episode_len_")
 
+_Places = list[tuple[dict[Any, Any], Any]]
+
 
 class RLlibCallbacks:
     """Calls an RLlib-style callback's hooks, with RLlib's keyword arguments.
@@ -92,6 +94,8 @@ class RLlibCallbacks:
         self._hooks = _hooks_of(self.callback)
         self._loggers: dict[str | None, MetricsLogger] = {}  # by source; `None` is the algorithm's
         self._games = Games(self._call)
+        self._result: dict[str, Any] | None = None
+        self._added: _Places = []
         # The bus finds hooks by name, so only those that the callback has are set.
         for hook in self._hooks.keys() - _EPISODE_HOOKS - {"on_train_result"}:
             setattr(self, hook, self._named(hook, self._call))
@@ -102,15 +106,19 @@ class RLlibCallbacks:
 
     def on_train_result(self, event: TrainResult) -> None:
         result, is_train = event.result, event.source == "train"
+        if result is self._result:  # a loop uses it again, and old figures would pass for new
+            for branch, key in self._added:
+                branch.pop(key, None)
+        self._result, self._added = result, []
         if is_train:
             for source, logger in list(self._loggers.items()):
                 if source is not None:
-                    _merge(result, _placed(source, logger.compile()))
+                    self._added += _merge(result, _placed(source, logger.compile()))
         if "on_train_result" in self._hooks:
-            _merge(result, _placed("train", _episode_figures(result)))
+            self._added += _merge(result, _placed("train", _episode_figures(result)))
             self._call("on_train_result", event)
         if is_train:
-            _merge(result, self._logger(None).compile())
+            self._added += _merge(result, self._logger(None).compile())
 
     def state_dict(self) -> dict[str, Any]:
         """Return the logged values. As in RLlib, the callback's own attributes are not saved."""
@@ -235,9 +243,13 @@ def _placed(source: str, figures: dict[Any, Any]) -> dict[Any, Any]:
     return nested if source == "train" else {"evaluation" if source == "eval" else source: nested}
 
 
-def _merge(into: dict[Any, Any], figures: Mapping[Any, Any]) -> None:
+def _merge(into: dict[Any, Any], figures: Mapping[Any, Any]) -> _Places:
+    """Add nested figures, and return each dict and key that was written."""
+    written: _Places = []
     for key, value in figures.items():
         if isinstance(value, dict) and isinstance(into.get(key), dict):
-            _merge(into[key], value)
+            written += _merge(into[key], value)
         else:
             into[key] = value
+            written.append((into, key))
+    return written

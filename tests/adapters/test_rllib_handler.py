@@ -8,6 +8,7 @@ import pytest
 from rlbus import events as ev
 from rlbus.adapters.gymnasium import wrap
 from rlbus.adapters.rllib import RLlibCallbacks
+from rlbus.handlers import Evaluate
 
 
 class Steps(gym.Env):
@@ -68,7 +69,7 @@ def test_logged_values_arrive_where_rllib_puts_them(bus):
         },
     }
     assert seen == [{"env_runners", "evaluation"}]
-    assert bus.emit(ev.TrainResult()).result["env_runners"] == {"ever": 4}
+    assert bus.emit(ev.TrainResult(result=result)).result["env_runners"] == {"ever": 4}
 
 
 def test_logged_values_survive_a_restore(bus):
@@ -79,6 +80,19 @@ def test_logged_values_survive_a_restore(bus):
     bus.add(second)
     play(bus)
     assert bus.emit(ev.TrainResult()).result["env_runners"]["ever"] == 2
+
+
+def test_an_evaluation_shows_its_figures_under_rllibs_keys(bus):
+    class Report(Speed):
+        def on_evaluate_end(self, *, evaluation_metrics, **kwargs):
+            self.figures = evaluation_metrics["env_runners"]
+
+    handler = RLlibCallbacks(Report)
+    bus.add(handler)
+    bus.add(Evaluate(Steps, lambda obs: 0, episodes=2))
+    bus.emit(ev.TrainResult())
+    figures = handler.callback.figures
+    assert (figures["episode_return_mean"], figures["speed"], figures["ever"]) == (6, 20, 2)
 
 
 def test_a_curriculum_reads_and_edits_the_result(bus):

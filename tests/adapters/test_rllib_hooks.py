@@ -14,6 +14,7 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from rlbus import events as ev
 from rlbus.adapters.rllib import bus_callback, bus_of
 from rlbus.connectors import Pipeline
+from rlbus.handlers import Metrics
 from support.rllib import Relay, Turns, kill_runners, local_ray, ppo, recording_bus, traced_bus
 
 REWARDS = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0]
@@ -155,8 +156,10 @@ def test_a_local_ppo_from_start_to_stop(tmp_path):
 def test_a_local_multi_agent_ppo_and_its_crash():
     algo = ppo(Relay, envs=2).callbacks(bus_callback(recording_bus)).build_algo()
     bus = bus_of(algo)
+    bus.add(Metrics())
     for _ in range(2):
         result = algo.train()
+    assert (result["episode_return_mean"], result["episode_len_mean"]) == (426, 6)
     games = {}
     for end in heard(bus, ev.EpisodeEnd):
         games.setdefault(end.episode.env_episode_id, []).append(end)

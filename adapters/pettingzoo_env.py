@@ -96,6 +96,7 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
     def reset(
         self, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[ByAgent, ByAgent]:
+        self._stream.check_open()
         try:
             self._leave_game()
         finally:

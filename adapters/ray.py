@@ -24,7 +24,6 @@ from rlbus.adapters.ray_messages import (
 )
 from rlbus.adapters.ray_outbox import STEP_EVENTS
 from rlbus.adapters.ray_pool import Pool
-from rlbus.adapters.ray_rollout import PolicyOutput
 from rlbus.adapters.ray_runner import Recipe, Runner, members_of
 from rlbus.connectors import Connector, ConnectorError, Pipeline
 from rlbus.events import (
@@ -39,7 +38,7 @@ from rlbus.events import (
 with needs_extra("ray"):
     import ray
 
-__all__ = ["PolicyOutput", "Runner", "RunnerError", "RunnerGroup"]
+__all__ = ["Runner", "RunnerError", "RunnerGroup"]
 
 T = TypeVar("T")
 Factory = Callable[[], Any] | Callable[[Runner], Any]

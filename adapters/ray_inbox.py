@@ -1,7 +1,6 @@
 """On the driver: counting the runners' replies, and emitting their events on live episodes."""
 
 import operator
-from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,53 +11,8 @@ from rlbus.adapters.ray_messages import Note, Reply, Update, classes_by_key, unp
 from rlbus.connectors import Pipeline
 from rlbus.events import Bus, Episode, EpisodeAborted, EpisodeEvent, Event, StepEvent
 from rlbus.events.dispatch import first_of
-from rlbus.events.episode import COLUMNS, Column
+from rlbus.events.stores import Journal
 from rlbus.utils.tree import copy_arrays
-
-
-class _Mirror:
-    """The store of an episode that runs elsewhere. It grows by updates, at the cost of each."""
-
-    __slots__ = ("_columns", "_history", "_totals")
-
-    def __init__(self, history: int | None) -> None:
-        depth = None if history is None else history + 1
-        held: Any = deque(maxlen=depth), deque(maxlen=history), [], deque(maxlen=depth)
-        self._columns: dict[Column, Any] = dict(zip(COLUMNS, held, strict=True))
-        self._history = history
-        self._totals = 0.0, 0, 0.0
-
-    def extend(self, totals: tuple[float, int, float], items: Sequence[list[Any]]) -> None:
-        self._totals = totals
-        for column, new in zip(self._columns.values(), items, strict=True):
-            column.extend(new)
-
-    def total(self, slot: int) -> float:
-        return self._totals[0]
-
-    def length(self, slot: int) -> int:
-        return self._totals[1]
-
-    def duration(self, slot: int) -> float:
-        return self._totals[2]
-
-    def started(self, slot: int) -> bool:
-        return True
-
-    def span(self, slot: int, column: Column) -> int:
-        return len(self._columns[column])
-
-    def item(self, slot: int, column: Column, back: int) -> Any:
-        return self._columns[column][-1 - back]
-
-    def items(self, slot: int, column: Column) -> Sequence[Any]:
-        return list(self._columns[column])
-
-    def missing(self, column: Column) -> str:
-        return (
-            f"the runners keep history={self._history} steps; "
-            "give RunnerGroup a larger history, or None for all"
-        )
 
 
 class _Live:
@@ -66,7 +20,7 @@ class _Live:
 
     def __init__(self, episode: Episode, slot: int) -> None:
         self.episode, self.slot = episode, slot
-        self.mirror: _Mirror | None = None
+        self.mirror: Journal | None = None
 
 
 class Inbox:
@@ -167,8 +121,8 @@ class Inbox:
         episode.is_terminated, episode.is_truncated = update.terminated, update.truncated
         if update.totals is not None:
             if live.mirror is None:
-                live.mirror = _Mirror(self._history)
-                episode.__setstate__({"_store": live.mirror})
+                live.mirror = Journal(self._history, "RunnerGroup")
+                episode._store = live.mirror
             live.mirror.extend(update.totals, update.items)
         if update.edits:
             apply_edits(episode.custom_data, update.edits)

@@ -5,28 +5,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from attrs import Factory, define
 from gymnasium.vector import AutoresetMode
 
 from rlbus.adapters.gymnasium import BusEnv, BusVectorEnv
+from rlbus.connectors import PolicyOutput
 from rlbus.connectors.layout import ARRAY_SPACES, Layout, add_row_axis, is_list_of_arrays, to_numpy
 from rlbus.events import Bus, EnvStep
 from rlbus.utils.tree import copy_arrays, leaves, map_leaves, stack_rows, take_rows, with_rows
 
 COLUMNS = ("obs", "actions", "rewards", "next_obs", "terminated", "truncated", "first")
-
-
-@define
-class PolicyOutput:
-    """What a policy returns when it has more to say than its action.
-
-    Each entry of `extras` becomes a column of the batch, and the pipeline gets them as
-    `EnvAction.extras`. Like `action`, they have a row per slot, or are bare for a single
-    environment.
-    """
-
-    action: Any
-    extras: Mapping[str, Any] = Factory(dict)
 
 
 class Rollout:

@@ -1,8 +1,8 @@
 """Whole episodes with raw values, from the episode hooks of one environment of a runner."""
 
 import time
-from collections import defaultdict, deque
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable
 from typing import Any
 
 from rlbus.adapters.rllib_tap import Raw
@@ -17,53 +17,20 @@ from rlbus.events import (
     EpisodeStep,
 )
 from rlbus.events.dispatch import first_of
-from rlbus.events.episode import Column
+from rlbus.events.stores import Journal
 
 
-class _Values:
-    """The `Store` of one episode. RLlib's cuts do not touch it."""
+class _Values(Journal):
+    """The values of one episode. RLlib's cuts do not touch them."""
 
     def __init__(self, history: int | None, obs: Any, info: Any) -> None:
-        depth = None if history is None else history + 1
-        self._history = history
-        self._columns: dict[Column, deque[Any]] = {
-            "observations": deque([obs], depth),
-            "infos": deque([info], depth),
-            "actions": deque(maxlen=history),
-            "rewards": deque(),
-        }
-        self._total = 0.0
-        self._began = self._now = time.monotonic()
+        super().__init__(history, "bus_callback")
+        self.extend((0.0, 0, 0.0), ([obs], [], [], [info]))
+        self._began = time.monotonic()
 
     def add(self, obs: Any, info: Any, action: Any, reward: float) -> None:
-        for column, value in zip(self._columns.values(), (obs, info, action, reward), strict=True):
-            column.append(value)
-        self._total += reward
-        self._now = time.monotonic()
-
-    def total(self, slot: int) -> float:
-        return self._total
-
-    def length(self, slot: int) -> int:
-        return len(self._columns["rewards"])
-
-    def duration(self, slot: int) -> float:
-        return self._now - self._began
-
-    def started(self, slot: int) -> bool:
-        return True
-
-    def span(self, slot: int, column: Column) -> int:
-        return len(self._columns[column])
-
-    def item(self, slot: int, column: Column, back: int) -> Any:
-        return self._columns[column][-1 - back]
-
-    def items(self, slot: int, column: Column) -> Sequence[Any]:
-        return list(self._columns[column])
-
-    def missing(self, column: Column) -> str:
-        return f"bus_callback keeps history={self._history} steps; give it more, or None for all"
+        totals = self.episode_return + reward, self.steps + 1, time.monotonic() - self._began
+        self.extend(totals, ([obs], [action], [reward], [info]))
 
 
 class Game:

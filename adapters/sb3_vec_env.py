@@ -40,6 +40,7 @@ class BusVecEnv(VecEnvWrapper):
             bus.emit(SubEnvironmentCreated(env_index=index, sub_environment=member, source=source))
 
     def reset(self) -> VecEnvObs:
+        self._steps.stream.check_open()
         self.bus.emit(EnvReset(slots=np.arange(self.num_envs), source=self.source))
         obs = self.venv.reset()
         self.reset_infos = self.unwrapped.reset_infos

@@ -11,6 +11,7 @@ from rlbus.connectors.history import History
 from rlbus.connectors.lambdas import lambda_connector
 from rlbus.connectors.per_agent import PerAgent
 from rlbus.connectors.pipeline import Pipeline
+from rlbus.connectors.policy_output import PolicyOutput
 from rlbus.connectors.prev_actions import PrevActionsPrevRewards
 from rlbus.connectors.registry import get_connector, register_connector
 from rlbus.connectors.rewards import ClipReward, NormalizeReward
@@ -38,6 +39,7 @@ __all__ = [
     "NormalizeReward",
     "PerAgent",
     "Pipeline",
+    "PolicyOutput",
     "PrevActionsPrevRewards",
     "ReturnsToGo",
     "RunningStats",

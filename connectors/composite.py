@@ -23,7 +23,8 @@ class Composite(Members, Connector):
     def __init__(self, connectors: Iterable[Connector] = ()) -> None:
         self.members = self._checked(connectors)
         self._plan: Plan | None = None
-        self._origin: Self | None = None
+        self._origin: Self | None = None  # what a view follows
+        self._followed: tuple[Connector, ...] = ()  # the origin's members that a view was made from
         self._outer_action_space: Any = None  # the policy's, if this is inside another pipeline
 
     @property
@@ -66,7 +67,7 @@ class Composite(Members, Connector):
     def on_env_step(self, event: EnvStep) -> None:
         if event.runner is not None:  # relayed, so its own runner has transformed it
             return
-        if self._origin is not None and event.slots is None and 0 not in event.first.tobytes():
+        if self._origin is not None and _is_reset(event):
             self._follow(self._origin)
         (self._plan or self._planned()).run_step(event)
 
@@ -148,10 +149,8 @@ class Composite(Members, Connector):
         view = copy.copy(self)
         view.members = tuple(member._view() for member in self.members)
         view._origin = self._origin or self
-        view._followed = view._origin.members
+        view._followed = self._followed if self.is_view else self.members
         return view
-
-    _followed: tuple[Connector, ...] = ()
 
     def _follow(self, origin: Connector) -> None:
         assert isinstance(origin, Composite)
@@ -198,6 +197,11 @@ class Composite(Members, Connector):
             head, *rest = member._lines() if isinstance(member, Composite) else _describe(member)
             lines += [f"  {label.rpartition(':')[0]}: {head}", *(f"     {line}" for line in rest)]
         return lines
+
+
+def _is_reset(event: EnvStep) -> bool:
+    """Tell whether every slot, or a group of agents, begins an episode."""
+    return (event.slots is None or event.agent_ids is not None) and 0 not in event.first.tobytes()
 
 
 def _describe(member: Connector) -> list[str]:

@@ -225,7 +225,7 @@ class Pipeline(Composite, StreamHandler):
             sync.merge(stats, parts)
 
     def attach(self, bus: Bus) -> None:
-        pass
+        """Unlike a lone connector, a pipeline may join a bus."""
 
     @property
     def outlives_subscription(self) -> bool:
@@ -239,8 +239,8 @@ class Pipeline(Composite, StreamHandler):
                 if id(node) in mine:
                     raise ConnectorError(
                         f"this {node.name} is attached to source {other.source!r} already, and two "
-                        "streams would mix their frames; attach pipeline.frozen() to evaluate, or "
-                        "pipeline.copy() for another worker"
+                        "streams would mix their frames; attach pipeline.frozen() to evaluate or "
+                        "pipeline.copy() for another worker, or close the other wrapper or bus"
                     )
         super()._bind(bus, source)
         _ATTACHED[id(self)] = self

@@ -20,6 +20,7 @@ from rlbus.utils.tree import map_leaves
 
 # The newest shift that exists while acting: the action and reward at 0 are still to come.
 _NEWEST = {"obs": 0, "actions": -1, "rewards": -1}
+_MAX_OFFSETS = 2**16
 _RANGE = re.compile(r"\s*([+-]?\d+)\s*:\s*([+-]?\d+)\s*(?::\s*\+?(0*[1-9]\d*)\s*)?")
 
 
@@ -27,7 +28,8 @@ def _offsets(shift: Any) -> tuple[int, ...]:
     listed = shift if isinstance(shift, list | tuple | range | np.ndarray) else [shift]
     if isinstance(shift, str) and (match := _RANGE.fullmatch(shift)):
         listed = range(int(match[1]), int(match[2]) + 1, int(match[3] or 1))
-    check_size("ViewRequirement", len(listed))
+    if len(listed) > _MAX_OFFSETS:
+        raise ConnectorError(f"ViewRequirement: expected at most {_MAX_OFFSETS:,} offsets")
     if not len(listed) or not all(isinstance(offset, numbers.Integral) for offset in listed):
         raise ConnectorError(
             "ViewRequirement: shift must be an integer, a list of them, or a rising range 'a:b' "

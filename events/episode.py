@@ -6,16 +6,14 @@ import operator
 import os
 import secrets
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any
 
 import numpy as np
-from attrs import Factory, define
 
+from rlbus.events.stores import COLUMNS, EMPTY, Column, Record, Store
 from rlbus.utils.tree import map_leaves
 
-Column = Literal["observations", "actions", "rewards", "infos"]
 Indices = int | Sequence[int] | slice | None
-COLUMNS: tuple[Column, ...] = ("observations", "actions", "rewards", "infos")
 
 
 class _Ids:
@@ -34,69 +32,6 @@ class _Ids:
 
 
 new_id = _Ids()
-
-
-class Store(Protocol):
-    """Where an episode's values are: with the tracker while it runs, its own afterwards."""
-
-    def total(self, slot: int) -> float: ...
-
-    def length(self, slot: int) -> int: ...
-
-    def duration(self, slot: int) -> float: ...
-
-    def started(self, slot: int) -> bool: ...
-
-    def span(self, slot: int, column: Column) -> int:
-        """Return how many of the column's latest items are held."""
-
-    def item(self, slot: int, column: Column, back: int) -> Any:
-        """Return the item `back` places before the latest."""
-
-    def items(self, slot: int, column: Column) -> Sequence[Any]:
-        """Return the held items, oldest first."""
-
-    def missing(self, column: Column) -> str:
-        """Say why the other items are not held."""
-
-
-@define
-class Record:
-    """The values of one episode that no tracker holds."""
-
-    episode_return: float = 0.0
-    steps: int = 0
-    seconds: float = 0.0
-    has_started: bool = False
-    columns: dict[Column, Sequence[Any]] = Factory(dict)
-    why: str = "only this episode's summary was recorded"
-
-    def total(self, slot: int) -> float:
-        return self.episode_return
-
-    def length(self, slot: int) -> int:
-        return self.steps
-
-    def duration(self, slot: int) -> float:
-        return self.seconds
-
-    def started(self, slot: int) -> bool:
-        return self.has_started
-
-    def span(self, slot: int, column: Column) -> int:
-        return len(self.items(slot, column))
-
-    def item(self, slot: int, column: Column, back: int) -> Any:
-        return self.columns[column][-1 - back]
-
-    def items(self, slot: int, column: Column) -> Sequence[Any]:
-        return self.columns.get(column, ())
-
-    def missing(self, column: Column) -> str:
-        return self.why
-
-
-EMPTY = Record()
 
 
 class Episode:
@@ -248,7 +183,7 @@ class Episode:
 
     def _record(self) -> Record:
         store, slot = self._store, self._slot
-        if isinstance(store, Record):
+        if type(store) is Record:
             return store
         columns = {column: store.items(slot, column) for column in COLUMNS}
         why = store.missing("observations")

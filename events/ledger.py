@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from rlbus.events.episode import Column, Record
 from rlbus.events.infos import SingleInfo, info_row
 from rlbus.events.steps import EnvStep, Slots
+from rlbus.events.stores import Column, Record
 from rlbus.utils.tree import copy_arrays, take_rows
 
 # Rewards lie in a ring of two blocks. Only an episode that outlasts a block has its rewards moved

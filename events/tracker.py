@@ -8,7 +8,7 @@ import numpy as np
 from attrs import Factory, asdict, define
 
 from rlbus.events.dispatch import first_of
-from rlbus.events.episode import EMPTY, Episode, Record, new_id
+from rlbus.events.episode import Episode, new_id
 from rlbus.events.hooks import StreamHandler
 from rlbus.events.ledger import Ledger
 from rlbus.events.lifecycle import (
@@ -20,6 +20,7 @@ from rlbus.events.lifecycle import (
     EpisodeStep,
 )
 from rlbus.events.steps import EnvReset, EnvStep, Slots, count_rows
+from rlbus.events.stores import EMPTY, Record
 from rlbus.events.subscription import Priority
 from rlbus.utils.archive import storable
 from rlbus.utils.tree import take_rows

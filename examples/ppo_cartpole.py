@@ -143,29 +143,37 @@ def learn(bus, agent, batch):
     return losses
 
 
+def add_handlers(bus, out):
+    """Trace the run, report it, and stop it once CartPole is solved."""
+    returns = deque(maxlen=100)
+    bus.add(Trace(out / "trace.jsonl"))
+
+    @bus.on(EpisodeEnd)
+    def stop_when_solved(event):
+        returns.append(event.episode.get_return())
+        if len(returns) == 100 and np.mean(returns) >= TARGET:
+            bus.request_stop(f"mean return {np.mean(returns):.1f} over 100 episodes")
+
+    @bus.on(TrainResult, priority=10)
+    def add_mean_return(event):
+        event.result["mean_return"] = float(np.mean(returns))
+
+    @bus.on(TrainResult, every=5)
+    def report(event):
+        print(f"step {bus.clock.steps:>7}  mean return {event.result['mean_return']:6.1f}")
+
+
 def train(seed, out, max_iterations):
-    agent, pipeline, returns = Agent(seed), make_pipeline(), deque(maxlen=100)
+    agent, pipeline = Agent(seed), make_pipeline()
     with Bus() as bus:
-        bus.add(Trace(out / "trace.jsonl"))
-
-        @bus.on(EpisodeEnd)
-        def stop_when_solved(event):
-            returns.append(event.episode.get_return())
-            if len(returns) == 100 and np.mean(returns) >= TARGET:
-                bus.request_stop(f"mean return {np.mean(returns):.1f} over 100 episodes")
-
-        @bus.on(TrainResult, every=5)
-        def report(event):
-            print(f"step {bus.clock.steps:>7}  mean return {event.result['mean_return']:6.1f}")
-
+        add_handlers(bus, out)
         config = {"seed": seed, "num_envs": NUM_ENVS, "learning_rate": agent.learning_rate}
         envs = gym.make_vec("CartPole-v1", NUM_ENVS)
         with bus.run("ppo-cartpole", config), wrap(envs, bus, pipeline) as envs:
             obs, _ = envs.reset(seed=seed)
             while not bus.stop_requested and bus.clock.iterations < max_iterations:
                 batch, obs = sample(bus, envs, agent, obs)
-                losses = learn(bus, agent, batch)
-                bus.emit(TrainResult(result={"mean_return": float(np.mean(returns)), **losses}))
+                bus.emit(TrainResult(result=learn(bus, agent, batch)))
         print(f"stopped at step {bus.clock.steps}: {bus.stop_reason or 'out of iterations'}")
     pipeline.save(out / "pipeline.npz")
     return agent
@@ -185,12 +193,16 @@ def play(agent, path, episodes=10):
     return returns
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main(train, out):
+    parser = argparse.ArgumentParser(description="Train PPO on CartPole, then play ten episodes.")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, default=Path("runs/ppo_cartpole"))
+    parser.add_argument("--out", type=Path, default=Path(out))
     parser.add_argument("--max-iterations", type=int, default=300)
     args = parser.parse_args()
-    trained = train(args.seed, args.out, args.max_iterations)
-    print("returns with the saved pipeline:", play(trained, args.out / "pipeline.npz"))
+    agent = train(args.seed, args.out, args.max_iterations)
+    print("returns with the saved pipeline:", play(agent, args.out / "pipeline.npz"))
     print("the trace is", args.out / "trace.jsonl")
+
+
+if __name__ == "__main__":
+    main(train, "runs/ppo_cartpole")

@@ -3,17 +3,12 @@
 python examples/ppo_ray.py [--seed 0] [--out runs/ppo_ray] [--max-iterations 300]
 """
 
-import argparse
-from collections import deque
-from pathlib import Path
-
 import gymnasium as gym
 import numpy as np
-from ppo_cartpole import NUM_ENVS, STEPS, TARGET, Agent, learn, make_pipeline, play
+from ppo_cartpole import NUM_ENVS, STEPS, Agent, add_handlers, learn, main, make_pipeline
 
 from rlbus.adapters.ray import RunnerGroup
-from rlbus.events import Bus, EpisodeEnd, TrainResult
-from rlbus.handlers import Trace
+from rlbus.events import Bus, TrainResult
 
 NUM_RUNNERS = 2
 
@@ -36,20 +31,9 @@ def make_env():
 
 
 def train(seed, out, max_iterations):
-    agent, pipeline, returns = Agent(seed), make_pipeline(), deque(maxlen=100)
+    agent, pipeline = Agent(seed), make_pipeline()
     with Bus() as bus:
-        bus.add(Trace(out / "trace.jsonl"))
-
-        @bus.on(EpisodeEnd)
-        def stop_when_solved(event):
-            returns.append(event.episode.get_return())
-            if len(returns) == 100 and np.mean(returns) >= TARGET:
-                bus.request_stop(f"mean return {np.mean(returns):.1f} over 100 episodes")
-
-        @bus.on(TrainResult, every=5)
-        def report(event):
-            print(f"step {bus.clock.steps:>7}  mean return {event.result['mean_return']:6.1f}")
-
+        add_handlers(bus, out)
         config = {"seed": seed, "num_envs": NUM_ENVS, "num_runners": NUM_RUNNERS}
         with (
             bus.run("ppo-ray", config),
@@ -60,19 +44,11 @@ def train(seed, out, max_iterations):
             while not bus.stop_requested and bus.clock.iterations < max_iterations:
                 parts = group.sample(STEPS, weights=agent.actor.params)
                 batch = {key: np.concatenate([p[key] for p in parts], axis=1) for key in parts[0]}
-                losses = learn(bus, agent, batch)
-                bus.emit(TrainResult(result={"mean_return": float(np.mean(returns)), **losses}))
+                bus.emit(TrainResult(result=learn(bus, agent, batch)))
         print(f"stopped at step {bus.clock.steps}: {bus.stop_reason or 'out of iterations'}")
     pipeline.save(out / "pipeline.npz")
     return agent
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, default=Path("runs/ppo_ray"))
-    parser.add_argument("--max-iterations", type=int, default=300)
-    args = parser.parse_args()
-    trained = train(args.seed, args.out, args.max_iterations)
-    print("returns with the saved pipeline:", play(trained, args.out / "pipeline.npz"))
-    print("the trace is", args.out / "trace.jsonl")
+    main(train, "runs/ppo_ray")

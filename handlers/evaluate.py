@@ -139,11 +139,17 @@ class Evaluate(Callback):
         """Play until every slot has played its share, or was cut and needs a reset."""
         from gymnasium.vector import AutoresetMode, VectorEnv
 
+        from rlbus.connectors import PolicyOutput
+
         is_vector = isinstance(env, VectorEnv)
         shares.resume()
         obs, steps = env.reset(seed=seed)[0], 0
         while shares.playing:
-            obs, _, terminated, truncated, _ = env.step(self.policy(obs))
+            output = self.policy(obs)
+            if isinstance(output, PolicyOutput):
+                obs, _, terminated, truncated, _ = env.step(output.action, dict(output.extras))
+            else:
+                obs, _, terminated, truncated, _ = env.step(output)
             steps += 1
             if steps >= self.max_steps:
                 shares.cut_at(self.max_steps)

@@ -1,5 +1,6 @@
 """The handler that writes results for TensorBoard."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,11 @@ class TensorBoard(Callback):
 
     def __init__(self, logdir: StrPath) -> None:
         with needs_extra("tensorboard"):
-            import tensorboard.summary  # type: ignore[import-untyped]
+            from tensorboard.compat.proto import event_pb2  # type: ignore[import-untyped]
+            from tensorboard.summary.writer import event_file_writer  # type: ignore[import-untyped]
 
         self.logdir = Path(logdir)
-        self._open = tensorboard.summary.Writer
+        self._open, self._record = event_file_writer.EventFileWriter, event_pb2.Event
         self._writer: Any = None
 
     def attach(self, bus: Bus) -> None:
@@ -37,8 +39,11 @@ class TensorBoard(Callback):
             self._writer = self._open(str(self.logdir))
         clock = self.bus.clock
         prefix = "" if event.source == "train" else f"{event.source}/"
+        # One record for the whole result: a record for each number costs several times as much.
+        record = self._record(wall_time=time.time(), step=clock.steps or clock.iterations)
         for tag, value in flat_numbers(event.result, prefix).items():
-            self._writer.add_scalar(tag, float(value), clock.steps or clock.iterations)
+            record.summary.value.add(tag=tag, simple_value=float(value))
+        self._writer.add_event(record)
         self._writer.flush()  # so that a live view is current, and a kill loses nothing
 
     def on_algorithm_end(self, event: AlgorithmEnd) -> None:

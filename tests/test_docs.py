@@ -1,6 +1,8 @@
-"""Every Python block of the manual runs: a page's blocks in order, in an empty folder."""
+"""The manual's code runs: each page's Python blocks in order, in an empty folder."""
 
+import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +23,26 @@ def test_the_code_runs(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(blocks(page)))
     done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+def test_the_commands_run(tmp_path):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+    def shell(command):
+        env = {**os.environ, "PATH": path}
+        return subprocess.run(command, shell=True, cwd=tmp_path, env=env, capture_output=True)
+
+    examples = shlex.quote(str(ROOT / "examples"))
+    for seed in (0, 1):
+        options = f"--seed {seed} --out runs/seed{seed} --max-iterations 2"
+        shell(f"python {examples}/ppo_cartpole.py {options}").check_returncode()
+    shell(f"python {examples}/full_run.py --steps 3000").check_returncode()
+    shown = re.findall(r"^\$ (.*)\n(.*)", (ROOT / "docs/command.md").read_text(), re.MULTILINE)
+    assert len(shown) > 5
+    for command, first_line in shown:
+        done = shell(command)
+        assert (done.returncode != 0) == first_line.startswith("rlbus: error"), done.stderr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

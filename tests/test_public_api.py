@@ -40,7 +40,7 @@ def describe_class(name, cls):
     for member in sorted({member for base in ours for member in vars(base)} - fields):
         if not member.startswith("_"):
             value = getattr(cls, member)
-            yield f"{name}.{member}" + (signature(value) if inspect.isroutine(value) else "")
+            yield f"{name}.{member}" + (signature(value) if callable(value) else "")
 
 
 def describe(module_name):

@@ -146,7 +146,7 @@ def show(
 def report(traces: tuple[Path, ...], output: Path, skip_bad: bool) -> None:
     """Draw the runs on one page that works offline."""
     if find_spec("plotly") is None:
-        raise click.ClickException("a report needs plotly: pip install 'rlbus[report]'")
+        raise click.ClickException("a report needs plotly: in a clone, pip install '.[report]'")
     _check_output(output)
     runs = []
     for path in traces:

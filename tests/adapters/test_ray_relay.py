@@ -13,12 +13,11 @@ from hypothesis import strategies as st
 pytest.importorskip("ray")
 
 from rlbus.adapters.gymnasium import wrap
-from rlbus.adapters.ray import PolicyOutput
 from rlbus.adapters.ray_edits import apply_edits, edits_since
 from rlbus.adapters.ray_inbox import Inbox
 from rlbus.adapters.ray_messages import Failure, Order, key_of, pack
 from rlbus.adapters.ray_runner import Recipe, Worker
-from rlbus.connectors import ClipReward, FrameStack, Pipeline, StateBuffer
+from rlbus.connectors import ClipReward, FrameStack, Pipeline, PolicyOutput, StateBuffer
 from rlbus.events import (
     Bus,
     EnvAction,

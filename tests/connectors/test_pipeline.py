@@ -134,6 +134,13 @@ def test_a_view_follows_a_users_own_state_and_later_edits():
     assert_same(view.start([8.0]), [0, 0.5])
 
 
+def test_a_view_of_many_agents_follows_a_users_own_state():
+    pipeline = c.PerAgent({"p": Pipeline([Peak()])}, {"a": "p"}).setup(box(1), Discrete(2))
+    view = pipeline.frozen()
+    pipeline(start(4, agent_ids="a"))
+    assert view(start(8, agent_ids="a")).obs == 2
+
+
 def test_serving_keeps_its_own_history_and_updates_until_frozen():
     pipeline = ready(c.FrameStack(2), c.MeanStdFilter(demean=False, destd=False))
     pipeline(start(1))

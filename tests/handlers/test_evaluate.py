@@ -6,7 +6,7 @@ import pytest
 from gymnasium.vector import AutoresetMode
 
 from rlbus.adapters.gymnasium import wrap
-from rlbus.connectors import FrameStack, MeanStdFilter, Pipeline
+from rlbus.connectors import FrameStack, MeanStdFilter, Pipeline, PolicyOutput, StateBuffer
 from rlbus.events import (
     EpisodeEnd,
     EvaluateEnd,
@@ -126,3 +126,15 @@ def test_mistakes(bus):
     ]:
         with pytest.raises((TypeError, ValueError), match=cause):
             make()
+
+
+def test_a_recurrent_policy_gets_its_own_state_back(bus):
+    seen = []
+
+    def count(obs):
+        seen.append(obs["state"][0])
+        return PolicyOutput(0, {"state": obs["state"] + 1})
+
+    bus.add(Evaluate(lambda: Corridor(3), count, Pipeline([StateBuffer([0.0])]), episodes=2))
+    result(bus)
+    assert seen == [0, 1, 2, 0, 1, 2]

@@ -76,8 +76,8 @@ def test_tensorboard_reads_back_what_was_written_before_the_bus_closes(bus, tmp_
         bus.clock.advance(steps=10)
         result(bus, learner={"loss": np.float32(loss)}, note="text", array=np.ones(3))
     reader = reading.EventAccumulator(str(tmp_path / "a" / "b")).Reload()
-    assert list(reader.PluginTagToContent("scalars")) == ["learner/loss"]
-    found = [(one.step, *one.tensor_proto.float_val) for one in reader.Tensors("learner/loss")]
+    assert reader.Tags()["scalars"] == ["learner/loss"]
+    found = [(one.step, one.value) for one in reader.Scalars("learner/loss")]
     assert found == [(10, 0.5), (20, 0.25)]
 
 
@@ -97,6 +97,6 @@ with Bus() as bus:
 
 
 def test_without_tensorboard_the_extra_is_named(monkeypatch, tmp_path):
-    monkeypatch.setitem(sys.modules, "tensorboard.summary", None)
+    monkeypatch.setitem(sys.modules, "tensorboard.compat.proto", None)
     with pytest.raises(ModuleNotFoundError, match="extra 'tensorboard'"):
         TensorBoard(tmp_path)

@@ -1,0 +1,106 @@
+"""Where an episode's values are kept."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, Protocol
+
+from attrs import Factory, define
+
+Column = Literal["observations", "actions", "rewards", "infos"]
+COLUMNS: tuple[Column, ...] = ("observations", "actions", "rewards", "infos")
+
+
+class Store(Protocol):
+    """Where an episode's values are: with the tracker while it runs, its own afterwards."""
+
+    def total(self, slot: int) -> float: ...
+
+    def length(self, slot: int) -> int: ...
+
+    def duration(self, slot: int) -> float: ...
+
+    def started(self, slot: int) -> bool: ...
+
+    def span(self, slot: int, column: Column) -> int:
+        """Return how many of the column's latest items are held."""
+
+    def item(self, slot: int, column: Column, back: int) -> Any:
+        """Return the item `back` places before the latest."""
+
+    def items(self, slot: int, column: Column) -> Sequence[Any]:
+        """Return the held items, oldest first."""
+
+    def missing(self, column: Column) -> str:
+        """Say why the other items are not held."""
+
+
+@define
+class Record:
+    """The values of one episode that has stopped changing."""
+
+    episode_return: float = 0.0
+    steps: int = 0
+    seconds: float = 0.0
+    has_started: bool = False
+    columns: dict[Column, Sequence[Any]] = Factory(dict)
+    why: str = "only this episode's summary was recorded"
+
+    def total(self, slot: int) -> float:
+        return self.episode_return
+
+    def length(self, slot: int) -> int:
+        return self.steps
+
+    def duration(self, slot: int) -> float:
+        return self.seconds
+
+    def started(self, slot: int) -> bool:
+        return self.has_started
+
+    def span(self, slot: int, column: Column) -> int:
+        return len(self.items(slot, column))
+
+    def item(self, slot: int, column: Column, back: int) -> Any:
+        return self.columns[column][-1 - back]
+
+    def items(self, slot: int, column: Column) -> Sequence[Any]:
+        return self.columns.get(column, ())
+
+    def missing(self, column: Column) -> str:
+        return self.why
+
+
+EMPTY = Record()
+
+
+class Journal(Record):
+    """The values of one episode that runs where there is no tracker, as in another framework.
+
+    `keeper` is what a user gives a larger `history` to.
+    """
+
+    def __init__(self, history: int | None, keeper: str) -> None:
+        depth = None if history is None else history + 1
+        self._held: tuple[Any, ...] = (
+            deque(maxlen=depth),
+            deque(maxlen=history),
+            [],
+            deque(maxlen=depth),
+        )
+        super().__init__(
+            has_started=True,
+            columns=dict(zip(COLUMNS, self._held, strict=True)),
+            why=f"history={history} steps are kept; give {keeper} a larger history, or None",
+        )
+
+    def extend(self, totals: tuple[float, int, float], items: Iterable[Iterable[Any]]) -> None:
+        """Take the return, length and duration so far, and each column's new items."""
+        self.episode_return, self.steps, self.seconds = totals
+        for column, new in zip(self._held, items, strict=True):
+            column.extend(new)
+
+    def span(self, slot: int, column: Column) -> int:
+        return len(self.columns[column])
+
+    def items(self, slot: int, column: Column) -> Sequence[Any]:
+        return list(self.columns[column])

@@ -1,5 +1,6 @@
 """The time that an import takes, and the process's peak memory after it, in fresh interpreters."""
 
+import os
 import subprocess
 import sys
 
@@ -21,7 +22,10 @@ print(seconds, int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0
 
 
 def probe(modules):
-    printed = subprocess.check_output([sys.executable, "-c", PROBE.format(modules)], text=True)
+    # pip compiled the peers' bytecode, so a linked checkout must be allowed to keep its own.
+    env = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}
+    command = [sys.executable, "-c", PROBE.format(modules)]
+    printed = subprocess.check_output(command, env=env, text=True)
     return [float(word) for word in printed.split()[-2:]]
 
 

@@ -45,5 +45,5 @@ def measure():
     for slots, calls, share in ((16, 200, 0.8), (4096, 30, 1)):
         work = f"Added to {slots} CartPoles"
         heard, unheard = added_cost(slots, calls, True), added_cost(slots, calls, False)
-        yield from rows(f"{work}, with an EpisodeEnd handler", heard, {"gymnasium": 1 / share})
-        yield from rows(f"{work}, with no handler", unheard, {})
+        yield from rows(f"{work}, EpisodeEnd heard", heard, {"gymnasium": 1 / share})
+        yield from rows(f"{work}, no handler", unheard, {})

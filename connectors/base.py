@@ -148,7 +148,7 @@ class Connector:
         shared: dict[int, Any] = {id(self._inputs): self._inputs}
         for part in vars(self).values():
             if isinstance(part, History):
-                shared[id(part)] = part.blank()
+                shared[id(part)] = part._emptied()
             elif isinstance(part, RunningStats | Space | Layout):
                 shared[id(part)] = part
         return copy.deepcopy(self, shared)

@@ -46,10 +46,6 @@ class Composite(Members, Connector):
         return self._origin is not None
 
     @property
-    def is_set_up(self) -> bool:
-        return self._inputs is not None
-
-    @property
     def transforms_actions(self) -> bool:
         """Whether any member hears actions."""
         return bool((self._plan or self._planned()).actions)

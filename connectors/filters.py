@@ -33,7 +33,7 @@ class MeanStdFilter(Connector):
     such a row stays out of the statistics, and those values come out as 0.
     """
 
-    is_concurrent: ClassVar[bool] = False
+    _is_concurrent: ClassVar[bool] = False
     _layout: Layout | None = None
 
     def __init__(
@@ -84,7 +84,7 @@ class MeanStdFilter(Connector):
                 columns[index] = slice(width, width + leaf.low.size)
                 width += leaf.low.size
                 leaves[index] = spaces.Box(-limit, limit, leaf.shape, np.float32)
-        self.stats.check_width(width, self.name)
+        self.stats._check_width(width, self.name)
         self._layout, self._columns, self._width = layout, columns, width
         self._is_vector = bool(width) and not layout.is_nested and len(layout.leaves[0].shape) == 1
         self._low, self._high = np.array(-limit, np.float32), np.array(limit, np.float32)
@@ -129,7 +129,7 @@ class MeanStdFilter(Connector):
         return self._apply(rows)
 
     def _absorb(self, rows: Floats) -> Moments:
-        return self.stats.absorb(rows)
+        return self.stats._absorb(rows)
 
     def _apply(self, rows: Floats) -> NDArray[np.float32]:
         moments = self.stats.moments
@@ -138,7 +138,7 @@ class MeanStdFilter(Connector):
                 f"{self.name}: it is frozen and has seen no observations, so it has no "
                 "statistics; train it, or load them, first"
             )
-        self.stats.check_width(self._width, self.name)
+        self.stats._check_width(self._width, self.name)
         if self.demean:
             rows -= moments.mean
         return self._scale(rows, moments)
@@ -184,11 +184,11 @@ class MeanStdFilter(Connector):
 class ConcurrentMeanStdFilter(MeanStdFilter):
     """A `MeanStdFilter` that stays exact when pipelines on several threads hold the one object."""
 
-    is_concurrent: ClassVar[bool] = True
+    _is_concurrent: ClassVar[bool] = True
 
     def _absorb(self, rows: Floats) -> Moments:
         with self.stats.lock:
-            return self.stats.absorb(rows)
+            return self.stats._absorb(rows)
 
     def _configure(self, obs: Any, act: Any, policy_act: Any) -> None:
         with self.stats.lock:

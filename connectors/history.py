@@ -136,7 +136,7 @@ class History:
 
         map_leaves(write, self._tracks, values)
 
-    def blank(self) -> "History":
+    def _emptied(self) -> "History":
         """Return a history like this one that has seen nothing."""
         blank, depth, axis, repeat_first, owner = self._settings
         return History(blank, depth, axis=axis, repeat_first=repeat_first, owner=owner)

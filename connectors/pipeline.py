@@ -211,12 +211,12 @@ class Pipeline(Composite, StreamHandler):
         """Take on another's `get_statistics()`, keeping the samples not collected yet."""
         self._refuse_view("set the statistics of")
         for stats, (pooled,) in sync.parse(self, [statistics]):
-            stats.adopt(pooled)
+            stats._adopt(pooled)
 
     def collect_new_statistics(self) -> dict[str, dict[str, Any]]:
         """Return, once, what this worker has seen since the last call."""
         self._refuse_view("collect from")
-        return {key: stats.take_new().to_data() for key, (_, stats) in sync.find(self).items()}
+        return {key: stats._take_new().to_data() for key, (_, stats) in sync.find(self).items()}
 
     def merge_statistics(self, collected: Iterable[sync.Data]) -> None:
         """Add what workers have collected. If any of it does not fit, nothing changes."""

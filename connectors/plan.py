@@ -67,7 +67,7 @@ class Plan:
 
 def _own_stats(connectors: Iterable[Connector]) -> list[RunningStats]:
     # Putting back a concurrent filter's statistics would also take out other threads' samples.
-    alone = [c for c in connectors if not getattr(c, "is_concurrent", False)]
+    alone = [c for c in connectors if not getattr(c, "_is_concurrent", False)]
     return [stats for connector in alone for stats in connector._parts(RunningStats).values()]
 
 

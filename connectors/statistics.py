@@ -111,14 +111,14 @@ class RunningStats:
         rows = np.array(rows, np.float64)
         if rows.ndim != 2:
             raise ConnectorError(f"RunningStats: expected (rows, features), found {rows.shape}")
-        self.check_width(rows.shape[1], "RunningStats")
+        self._check_width(rows.shape[1], "RunningStats")
         if not np.isfinite(np.vdot(rows, rows)):
             raise ConnectorError("RunningStats: expected finite values, found NaN or infinity")
         if len(rows):
             with self.lock:
-                self.absorb(rows)
+                self._absorb(rows)
 
-    def absorb(self, rows: Floats) -> Moments:
+    def _absorb(self, rows: Floats) -> Moments:
         """`update` for checked, finite rows, which become their deviations from the new mean."""
         before, mean, squares = self.moments
         added = len(rows)
@@ -148,14 +148,14 @@ class RunningStats:
         self.moments = moments = tuple.__new__(Moments, (count, mean, gained))
         return moments
 
-    def check_width(self, features: int, owner: str) -> None:
+    def _check_width(self, features: int, owner: str) -> None:
         count, mean, _ = self.moments
         if count and len(mean) != features:
             raise ConnectorError(
                 f"{owner}: its statistics are of {len(mean)} values a row, found {features}"
             )
 
-    def take_new(self, known: Moments = NOTHING) -> Moments:
+    def _take_new(self, known: Moments = NOTHING) -> Moments:
         """Return the samples that no other pipeline has yet, and count them as shared.
 
         If this is a copy of a pipeline that holds `known`, what it was copied with is not new.
@@ -166,7 +166,7 @@ class RunningStats:
             self._shared, self._loaded = self.moments, NOTHING
             return new
 
-    def adopt(self, pooled: Moments) -> None:
+    def _adopt(self, pooled: Moments) -> None:
         """Take on the pooled statistics, keeping any samples that have not been shared yet."""
         with self.lock:
             self.moments = pooled.plus(self.moments.minus(self._shared))

@@ -44,9 +44,9 @@ def merge(stats: RunningStats, parts: Iterable[Moments]) -> Moments:
     # The parts are pooled first, so the large total is rounded once.
     new = functools.reduce(Moments.plus, parts, NOTHING)
     with stats.lock:
-        stats.take_new()
+        stats._take_new()
         pooled = stats.moments.plus(new)
-        stats.adopt(pooled)
+        stats._adopt(pooled)
     return pooled
 
 
@@ -85,9 +85,9 @@ def synchronize(local: "Pipeline", workers: Iterable["Pipeline"]) -> None:
         local._learn_spaces(worker)
     for stats, group in groups:
         known = stats.moments
-        pooled = merge(stats, [other.take_new(known) for other in group])
+        pooled = merge(stats, [other._take_new(known) for other in group])
         for other in group:
-            other.adopt(pooled)
+            other._adopt(pooled)
 
 
 def _outline(nodes: list[Connector]) -> list[str]:

@@ -21,7 +21,7 @@ demo: .venv-newest/.linked
 	.venv-newest/bin/rlbus report $(RUN)/trace.jsonl -o $(RUN)/report.html
 
 test: lint chromium .venv-newest/.linked .venv-oldest/.linked
-	.venv/bin/pytest -q --doctest-modules --pyargs $(PACKAGES)
+	.venv/bin/pytest -q --doctest-modules -o consider_namespace_packages=true --pyargs $(PACKAGES)
 	.venv-oldest/bin/pytest -q $(CORE_TESTS)
 	.venv-newest/bin/pytest -q $(CORE_TESTS)
 	.venv/bin/pytest -q tests -m "not extras"
@@ -71,5 +71,5 @@ chromium:
 
 # A strict editable install links each file, so it is repeated when a folder gains or loses one.
 %/.linked: %/.installed $(FOLDERS)
-	$*/bin/pip install -q --no-deps -e . --config-settings editable_mode=strict
+	$*/bin/pip install -qq --no-deps -e . --config-settings editable_mode=strict
 	touch $@

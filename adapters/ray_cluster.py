@@ -65,10 +65,10 @@ def check_room(count: int, options: Mapping[str, Any]) -> None:
     needs = needs_of(options)
     if not needs:
         return
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     room = sum(
-        min(int(node["Resources"].get(name, 0) / amount + 1e-6) for name, amount in needs.items())
-        for node in ray.nodes()  # type: ignore[no-untyped-call]
-        if node["Alive"]
+        min(int(has.get(name, 0) / amount + 1e-6) for name, amount in needs.items())
+        for has in nodes
     )
     if room < count:
         raise RunnerError(
@@ -79,7 +79,7 @@ def check_room(count: int, options: Mapping[str, Any]) -> None:
 
 
 def free_resources(options: Mapping[str, Any]) -> dict[str, float]:
-    free = ray.available_resources()  # type: ignore[no-untyped-call]
+    free = ray.available_resources()
     return {name: free.get(name, 0.0) for name in needs_of(options)}
 
 

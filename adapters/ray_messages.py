@@ -107,7 +107,7 @@ def heard_by(bus: Bus, unwanted: Container[type[Event]]) -> frozenset[str]:
 def pack(value: Any, name: str) -> bytes:
     """Pickle a value, or say what it is and what in it is to blame."""
     try:
-        packed: bytes = ray.cloudpickle.dumps(value)  # type: ignore[attr-defined]
+        packed: bytes = ray.cloudpickle.dumps(value)
     except Exception as error:
         raise unsendable(value, name, error) from error
     return packed

@@ -67,7 +67,7 @@ class VecSteps:
     ) -> tuple[Any, Any, Infos]:
         """Emit one step, then the starts. Return the policy's observations, rewards and infos."""
         stream, done = self.stream, np.array(dones, bool)
-        ended = done.nonzero()[0]
+        ended: Any = done.nonzero()[0]
         truncated = np.zeros_like(done)
         # Copies throughout: models and outer wrappers write into what a step returns.
         last, rewards = copy_arrays(obs), np.array(rewards)

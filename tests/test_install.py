@@ -55,7 +55,11 @@ def wheel(tmp_path_factory):
     "extra", [pytest.param(extra, marks=[pytest.mark.extras] * bool(extra)) for extra in USES]
 )
 def test_the_matching_example_runs(extra, origin, wheel, tmp_path):
-    url = wheel.as_uri() if origin == "wheel" else f"git+{ROOT.as_uri()}"
+    url = (
+        wheel.as_uri()
+        if origin == "wheel"
+        else "git+" + ROOT.as_uri().replace("//", "//localhost", 1)
+    )
     tools = tmp_path / "env" / "bin"
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
     if extra in ("rllib", "sb3"):

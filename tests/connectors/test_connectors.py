@@ -1,6 +1,9 @@
 """Each connector's own behaviour, above all where RLlib's is wrong."""
 
+import importlib.util
 import pickle
+import subprocess
+import sys
 import types
 
 import numpy as np
@@ -104,11 +107,18 @@ def test_torch_values_become_arrays_with_the_same_values():
     assert_same((tensor.item(), event.action["rest"][1]), (2, [2]))
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
 def test_jax_values_become_arrays():
-    jnp = pytest.importorskip("jax.numpy")
-    action = (jnp.array([1.5]), {"half": jnp.array([2], jnp.bfloat16)})
-    first, second = Pipeline([c.ConvertToNumpy()])(EnvAction(action=action)).action
-    assert (type(first), first[0], second["half"].dtype) == (np.ndarray, 1.5, np.float32)
+    # In a process of its own, since JAX's threads make the forks of later tests unsafe.
+    code = """
+import jax.numpy as jnp
+from rlbus.connectors import ConvertToNumpy, Pipeline
+from rlbus.events import EnvAction
+action = (jnp.array([1.5]), {"half": jnp.array([2], jnp.bfloat16)})
+print(Pipeline([ConvertToNumpy()])(EnvAction(action=action)).action)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert printed == "(array([1.5], dtype=float32), {'half': array([2.], dtype=float32)})\n"
 
 
 def test_immutable_actions_are_views_and_leave_the_callers_arrays_writable():

@@ -15,6 +15,9 @@ from rlbus.events import Bus, EnvReset, EnvStep
 from rlbus.events.infos import SingleInfo
 from rlbus.utils.tree import take_rows
 
+# Read-only, so every event can share them.
+_NO, _YES = np.frombuffer(b"\0", bool), np.frombuffer(b"\1", bool)
+
 
 class BusEnv(Wrapper[Any, Any, Any, Any]):
     """What `wrap` returns for a single environment."""
@@ -75,8 +78,9 @@ class BusEnv(Wrapper[Any, Any, Any, Any]):
             EnvStep(
                 obs=self._observations.batch_of_one(obs),
                 reward=np.array(reward, float).reshape(1),
-                terminated=np.array([bool(terminated)]),
-                truncated=np.array([bool(truncated)]),
+                terminated=_YES if terminated else _NO,
+                truncated=_YES if truncated else _NO,
+                first=_NO,
                 action=sent,
                 policy_action=chosen,
                 info=SingleInfo(info),

@@ -67,7 +67,7 @@ class Rollout:
             _stack(self._actions, actions),
             np.array(rewards),
             _stack(self._observations, [self._observations.split(one) for one in next_obs]),
-            *map(np.array, flags),
+            *(np.frombuffer(b"".join(one), bool).reshape(steps, -1).copy() for one in flags),
         )
         batch = {**dict(zip(COLUMNS, columns, strict=True)), **self._stack_extras(outputs)}
         if callable(getattr(policy, "value", None)):
@@ -93,8 +93,8 @@ class Rollout:
         step = self._step
         assert step is not None
         actions = list(map(_copied, self._actions.split(step.policy_action)))
-        ends = step.terminated.copy(), step.truncated.copy()
-        return actions, step.reward.copy(), step.obs, *ends, step.first.copy()
+        flags = step.terminated.tobytes(), step.truncated.tobytes(), step.first.tobytes()
+        return actions, step.reward.copy(), step.obs, *flags
 
     def _stack_extras(self, outputs: list[dict[str, Any]]) -> dict[str, Any]:
         names = outputs[0].keys()

@@ -20,7 +20,8 @@ def to_numpy(value: Any) -> NDArray[Any]:
             value = value.float()
         value = value.numpy()
     array = np.asarray(value)
-    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+    is_bfloat16 = array.dtype.kind == "V" and array.dtype.name == "bfloat16"  # `name` is slow
+    return array.astype(np.float32) if is_bfloat16 else array
 
 
 def add_row_axis(value: Any) -> Any:
@@ -125,6 +126,8 @@ class Layout:
 
     def batch_of_one(self, value: Any) -> Any:
         """Give a bare value a row axis, in new arrays."""
+        if self._shape is not None:
+            return self._numbers(0, value)[None].copy()
         leaves = self.split(value)
         for index, space in enumerate(self.leaves):
             if not isinstance(space, ARRAY_SPACES):

@@ -88,12 +88,13 @@ def write_checkpoint(
                 manifest["no_slots"] = _cause(error, draft / SLOTS)
             if save is not None:
                 save(draft / USER)
-            for one in (*(draft / USER).rglob("*"), draft / USER):
-                if not one.is_symlink():
-                    sync(one)
-            files = sorted(one for one in draft.rglob("*") if one.is_file())
+            written = sorted(draft.rglob("*"))
+            files = [one for one in written if one.is_file()]
             manifest["files"] = {f.relative_to(draft).as_posix(): _fingerprint(f) for f in files}
             _write(draft / MANIFEST, manifest, "checkpoint")
+            for one in (*written, draft / MANIFEST, draft):
+                if not one.is_symlink():
+                    sync(one)
             draft.rename(path)
         except ArchiveError as error:
             raise CheckpointError(f"cannot write {path}: {_cause(error, draft / STATE)}") from None
@@ -211,7 +212,7 @@ def _verify(path: Path, manifest: Manifest) -> None:
 
 def _write(path: Path, data: Any, kind: str) -> None:
     # Open episodes hold many tiny arrays.
-    write_archive(path, data, kind=kind, version=FORMAT, inline=1024)
+    write_archive(path, data, kind=kind, version=FORMAT, inline=1024, draft=True)
 
 
 def _read(path: Path, kind: str) -> Any:

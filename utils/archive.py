@@ -26,10 +26,13 @@ class ArchiveError(ValueError):
     """A file cannot be read, or a value cannot be stored."""
 
 
-def write_archive(path: StrPath, data: Any, *, kind: str, version: int, inline: int = 0) -> None:
+def write_archive(
+    path: StrPath, data: Any, *, kind: str, version: int, inline: int = 0, draft: bool = False
+) -> None:
     """Store `data` whole, or leave what was at `path` as it was.
 
     Arrays under `inline` bytes go into the manifest, which is much quicker than a member each.
+    A `draft` is a new file in a folder that the caller syncs and renames, so it is just written.
     """
     arrays: dict[str, Any] = {}
     try:
@@ -45,7 +48,7 @@ def write_archive(path: StrPath, data: Any, *, kind: str, version: int, inline: 
     size = sum(array.nbytes + 1024 for array in arrays.values())  # with room for each header
     if size > MAX_BYTES:
         raise ArchiveError(f"cannot write {path}: {size:,} bytes pass the limit of {MAX_BYTES:,}")
-    with replacing(path) as file:
+    with open(path, "xb") if draft else replacing(path) as file:
         np.savez(file, **arrays)
 
 
@@ -125,6 +128,10 @@ def _encode(value: Any, arrays: dict[str, Any], inline: int) -> Any:
 def _encode_all(items: Iterable[tuple[Any, Any]], arrays: dict[str, Any], inline: int) -> list[Any]:
     encoded = []
     for key, item in items:
+        kind = type(item)
+        if kind is int or kind is str or item is None or (kind is float and math.isfinite(item)):
+            encoded.append(item)  # nearly all values are, and need no call
+            continue
         try:
             encoded.append(_encode(item, arrays, inline))
         except _Unstorable as error:

@@ -16,6 +16,10 @@ from rlbus.utils.tree import copy_arrays, leaves, map_leaves, take_rows, with_ro
 
 Step = tuple[Any, Any, Any, Any, Any]
 
+# Looking up an enum's member is slow enough to show on every step.
+_NEXT_STEP, _SAME_STEP = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP
+_DISABLED = AutoresetMode.DISABLED
+
 
 class BusVectorEnv(VectorWrapper):
     """What `wrap` returns for a vector environment.
@@ -143,13 +147,13 @@ class BusVectorEnv(VectorWrapper):
         if self._in_flight == self.num_envs:
             raise RuntimeError("the last actions are still under way: call recv first")
         any_due = 1 in due.tobytes()
-        if any_due and self.autoreset_mode is AutoresetMode.DISABLED:
+        if any_due and self.autoreset_mode is _DISABLED:
             raise ResetNeeded(
                 f"slots {due.nonzero()[0].tolist()} have ended and autoreset is disabled: "
                 "call reset(options={'reset_mask': ...}) first"
             )
         sent = stream.act(actions, extras, self._slots)
-        if any_due and self.autoreset_mode is AutoresetMode.NEXT_STEP:
+        if any_due and self.autoreset_mode is _NEXT_STEP:
             stream.announce_reset(due, self._slots)
         self._sent = self._by_slot((sent, actions)) if self._by_env_id else (sent, actions)
         return sent
@@ -168,7 +172,7 @@ class BusVectorEnv(VectorWrapper):
             memory["doubtful"] = None
         if 1 in first.tobytes() and any(np.asarray(reward)[first].tobytes()):
             reward = np.where(first, 0, reward)  # a reward wrapper has added to a reset row's 0
-        same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
+        same_step = self.autoreset_mode is _SAME_STEP
         due = np.zeros_like(done) if same_step else done
         if slots is None:
             memory["due"] = due

@@ -34,7 +34,7 @@ def added_cost(slots, calls, listening):
     for _ in range(100):
         mine, other, _ = (step()[0] for step in sides.values())
     np.testing.assert_allclose(mine, other.clip(-10, 10), atol=0.01)  # gymnasium does not clip
-    times = alternate(sides, calls)
+    times = alternate(sides, calls, rounds=201)  # a difference of two times is noisy
     assert bus.clock.episodes == len(recorder.return_queue)
     assert returns == (list(recorder.return_queue) if listening else [])
     base = times.pop("bare")

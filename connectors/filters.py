@@ -148,8 +148,7 @@ class MeanStdFilter(Connector):
             rows /= moments.divisor()
         scaled = rows.astype(np.float32)
         if self.clip is not None:
-            np.minimum(scaled, self._high, out=scaled)
-            np.maximum(scaled, self._low, out=scaled)
+            scaled.clip(self._low, self._high, scaled)
         return scaled
 
     def _filter_damaged(self, rows: Floats, event: EnvStep) -> NDArray[np.float32]:

@@ -139,7 +139,7 @@ class RunningStats:
             ones = _ones(added)
             gaps = rows - mean
             shift = ones.dot(gaps)
-            shift /= count
+            shift /= float(count)  # NumPy is slower to convert an int
             mean = mean + shift
             np.subtract(gaps, shift, rows)
             gaps *= rows

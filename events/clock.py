@@ -81,7 +81,7 @@ class Clock:
         if event.runner is not None:  # whoever relays it advances the clock
             return
         first = event.first.tobytes()
-        steps = rows = len(first) - int(count_nonzero(event.first)) if 1 in first else len(first)
+        steps = rows = first.count(0) if 1 in first else len(first)
         ended = 0
         if event.agent_ids is not None:
             steps, ended = event.env_steps or 0, int(bool(event.game_over))

@@ -270,7 +270,7 @@ class EpisodeTracker(StreamHandler):
             Episode.__init__,
             EpisodeEnd.__init__,
         )
-        for slot, terminated, truncated in zip(slots.tolist(), *flags, strict=True):
+        for slot, terminated, truncated in zip(slots.tolist(), *flags):  # noqa: B905
             if slot in episodes:
                 episode = episodes.pop(slot)
             else:

@@ -6,17 +6,12 @@ from collections import deque
 from contextlib import closing
 from typing import Any
 
-import numpy as np
-
 from rlbus.events import AlgorithmEnd, Bus, EpisodeStep, Event, Priority
+from rlbus.traces.copying import NotSmall, copy_of_data
 from rlbus.traces.encoding import encode
-from rlbus.traces.lines import Lines
+from rlbus.traces.lines import Lines, Stamp, data_of, line_of
 from rlbus.traces.writing import TraceFile, checked_path
 from rlbus.utils.files import StrPath
-
-_MAX_COPIED = 4096  # bytes of one array; a larger one is summarised at once
-_MAX_KEYS = 128
-_FIXED = frozenset({type(None), bool, int, float, np.bool_, np.int64, np.float32, np.float64})
 
 
 class FlightRecorder:
@@ -33,7 +28,7 @@ class FlightRecorder:
         if operator.index(last) < 1:
             raise ValueError(f"last must be at least 1, found {last}")
         self.path = checked_path(path)
-        self._kept: deque[bytes | dict[str, Any]] = deque(maxlen=operator.index(last))
+        self._kept: deque[bytes | tuple[Stamp, dict[str, Any]]] = deque(maxlen=operator.index(last))
         self._lock = threading.RLock()
         self._lines: Lines | None = None
 
@@ -51,42 +46,18 @@ class FlightRecorder:
         with self._lock:
             if self._lines is None:
                 return
-            line = self._lines.line(event)
+            stamp = self._lines.stamp(event)
             # Loops reuse their arrays, so the event cannot be kept. Nearly every line is dropped
             # unread, though, and copying small values is much cheaper than encoding them.
             try:
-                line["data"] = _copy(line["data"], _MAX_KEYS)[0]
-                self._kept.append(line)
-            except _NotSmall:
-                self._kept.append(encode(line))
+                self._kept.append((stamp, copy_of_data(event)))
+            except NotSmall:
+                self._kept.append(encode(line_of(stamp, data_of(event))))
             if isinstance(event, AlgorithmEnd) and event.status == "failed":
                 self._write()
 
     def _write(self) -> None:
         with closing(TraceFile(self.path)) as file:
-            for line in self._kept:
-                file.write(line if isinstance(line, bytes) else encode(line))
+            for kept in self._kept:
+                file.write(kept if isinstance(kept, bytes) else encode(line_of(*kept)))
         self._kept.clear()
-
-
-class _NotSmall(Exception):
-    pass
-
-
-def _copy(data: dict[Any, Any], room: int) -> tuple[dict[Any, Any], int]:
-    """Copy a dict of small values, and return it with the number of keys that may still follow."""
-    room -= len(data)
-    if room < 0:
-        raise _NotSmall
-    copy = data.copy()
-    for key, value in data.items():
-        kind = type(value)
-        if kind in _FIXED:
-            continue
-        if kind is np.ndarray and value.nbytes <= _MAX_COPIED and not value.dtype.hasobject:
-            copy[key] = value.copy()
-        elif kind is dict:
-            copy[key], room = _copy(value, room)
-        elif kind is not str or len(value) > _MAX_COPIED:
-            raise _NotSmall
-    return copy, room

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import math
 import numbers
 import os
@@ -26,6 +27,8 @@ SMALL_ARRAY = 64
 _MAX_SCANNED = 2**26  # a range takes a pass over the array
 _MAX_VALUES = 2**15  # more cannot fit in a line, so a walk that meets more gives up
 _MAX_KEY = 200
+
+_dtype_name = functools.lru_cache(maxsize=64)(str)  # NumPy works each out in Python
 
 
 class _Limits(NamedTuple):
@@ -280,7 +283,7 @@ class _Walk:
                 self.spend(size)
                 return listed
             return self.value(listed, path, depth + (not shape and kind == "O"))
-        summary: dict[str, Any] = {"shape": shape, "dtype": str(value.dtype)}
+        summary: dict[str, Any] = {"shape": shape, "dtype": _dtype_name(value.dtype)}
         if kind in ("b", "i", "u", "f") and 0 < size <= _MAX_SCANNED:
             summary.update(min=value.min().item(), max=value.max().item())
         self.spend(len(shape) + 4)

@@ -63,53 +63,81 @@ def _layout(cls: type[Event]) -> Layout:
 layout_of = cast(Callable[[type[Event]], Layout], functools.lru_cache(maxsize=512)(_layout))
 
 
+Stamp = tuple[Any, ...]
+"""All of a line but its `data`, as `line_of` takes it: quicker to make than the dict."""
+
+
 class Lines:
     """Makes the lines of one bus's events, numbered in turn. Their values are not yet encoded."""
 
     def __init__(self, bus: Bus) -> None:
         self.bus = bus
         self._run: str | None = None
-        self._seq = 0
+        self._seq = -1
         self._restored = bus.clock._restored
 
     def line(self, event: Event) -> dict[str, Any]:
-        bus, clock, layout = self.bus, self.bus.clock, layout_of(type(event))
+        return line_of(self.stamp(event), data_of(event))
+
+    def stamp(self, event: Event) -> Stamp:
+        """Number the event, and note the time and the clock."""
+        bus, clock, restored = self.bus, self.bus.clock, None
         if bus.run_name is not None:
             self._run = bus.run_name
         elif isinstance(event, AlgorithmInit):
             self._run = str(event.name)
-        line = {
-            "event": layout.name,
-            "time": time.time(),
-            "seq": self._seq,
-            "run": self._run,
-            "source": event.source,
-            "runner": event.runner,
-            "step": clock.steps,
-            "episodes": clock.episodes,
-            "iteration": clock.iterations,
-            "seconds": clock.seconds,
-        }
-        if clock.agent_steps != line["step"]:
-            line["agent_steps"] = clock.agent_steps
         # Not every restore emits an event, and a jump of the clock must not pass for training.
-        if (state := clock._restored) is not self._restored and state is not None:
-            self._restored = state
-            line["restored"] = [state["steps"], state["episodes"], state["iterations"]]
-        line["data"] = _data(event, layout)
+        if clock._restored is not self._restored:
+            self._restored = restored = clock._restored
         self._seq += 1
-        return line
+        return (
+            type(event),
+            time.time(),
+            self._seq,
+            self._run,
+            event.source,
+            event.runner,
+            clock.steps,
+            clock.episodes,
+            clock.iterations,
+            clock.seconds,
+            clock.agent_steps,
+            restored,
+        )
 
 
-def _data(event: Event, layout: Layout) -> dict[str, Any]:
+def line_of(stamp: Stamp, data: dict[str, Any]) -> dict[str, Any]:
+    cls, now, seq, run, source, runner, steps, episodes, iterations, seconds, rows, restored = stamp
+    line = {
+        "event": layout_of(cls).name,
+        "time": now,
+        "seq": seq,
+        "run": run,
+        "source": source,
+        "runner": runner,
+        "step": steps,
+        "episodes": episodes,
+        "iteration": iterations,
+        "seconds": seconds,
+    }
+    if rows != steps:
+        line["agent_steps"] = rows
+    if restored is not None:
+        line["restored"] = [restored["steps"], restored["episodes"], restored["iterations"]]
+    line["data"] = data
+    return line
+
+
+def data_of(event: Event) -> dict[str, Any]:
+    """Return the event's own fields. Their values are neither copied nor encoded."""
+    layout = layout_of(type(event))
     data = {}
     for name in layout.optional:
         if (value := getattr(event, name, None)) is not None:
             if name == "episode":
                 value = _summary(value)
             elif isinstance(value, Event):
-                inner = layout_of(type(value))
-                value = {"event": inner.name, "data": _data(value, inner)}
+                value = {"event": layout_of(type(value)).name, "data": data_of(value)}
             data[name] = value
     for name in layout.plain:
         data[name] = getattr(event, name, None)

@@ -1,10 +1,13 @@
 import json
 import tracemalloc
 
+import attrs
 import numpy as np
 import pytest
 
-from rlbus.events import EnvStep, Priority, TrainResult
+from rlbus.events import EnvAction, EnvStep, Priority, TrainResult
+from rlbus.events.infos import SingleInfo
+from rlbus.handlers import Trace
 from rlbus.handlers.flight_recorder import FlightRecorder
 
 
@@ -31,6 +34,64 @@ def test_a_failed_run_leaves_its_last_events_as_they_were_then(bus, path):
         (n, [[n]], {"at": n}) for n in (8, 9, 10)
     ]
     assert (end["run"], end["data"]["error"]["message"]) == ("r", "boom")
+
+
+def spoil(value):
+    """Overwrite all that can be overwritten, as a loop that reuses its buffers would."""
+    if isinstance(value, np.ndarray):
+        value[...] = ~value if value.dtype == bool else 77
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            spoil(item)
+        if not isinstance(value, tuple):
+            value.clear()
+
+
+VALUES = {
+    "array": lambda n: np.arange(6.0).reshape(3, 2).T + n,
+    "nested": lambda n: {"a": (np.array([n, np.nan]), [n, "b"]), "c": {"d": np.float32(n)}},
+    "list of infos": lambda n: [{"lives": n}, {"frame": np.array([n])}],
+    "single info": lambda n: SingleInfo(lives=np.array([n])),
+    "objects": lambda n: np.array([{"a": n}, None]),
+    "large": lambda n: np.full((2, 4096), n),
+    "long list": lambda n: [[n] * 100, [n] * 100],
+}
+
+
+@pytest.mark.parametrize("make", VALUES.values(), ids=VALUES)
+def test_every_field_is_written_as_a_trace_wrote_it_at_the_time(bus, path, tmp_path, make):
+    bus.add(FlightRecorder(path))
+    bus.add(Trace(tmp_path / "trace.jsonl", steps=True))
+    full_step = EnvStep(
+        obs=make(1),
+        raw_obs=make(2),
+        reward=[1.0, 2.0],
+        raw_reward=[3.0, 4.0],
+        terminated=[True, False],
+        truncated=[False, True],
+        action=make(3),
+        policy_action=make(4),
+        info=make(5),
+        slots=[4, 2],
+        agent_ids=["a", "b"],
+        policy_ids=["p", "q"],
+    )
+    full_action = EnvAction(
+        action=make(1), policy_action=make(2), extras={"x": make(3)}, slots=[1], agent_ids=["a"]
+    )
+    events = [full_step, EnvStep(obs=make(1), reward=[1, 2], action=make(2))]
+    events += [full_action, EnvAction(action=make(1)), TrainResult(result={"x": make(1)})]
+    with pytest.raises(KeyError), bus.run("r"):
+        for event in events:
+            bus.emit(event)
+            spoil([getattr(event, field.name) for field in attrs.fields(type(event))])
+        raise KeyError
+    found, expected = (
+        [line | {"time": 0, "seconds": 0} for line in lines_of(file)]
+        for file in (path, tmp_path / "trace.jsonl")
+    )
+    assert len(found) == 7
+    assert found == expected
 
 
 def test_the_step_that_a_connector_refused_is_there(bus, path):

@@ -19,6 +19,7 @@ from rlbus.utils.files import StrPath, replacing
 MAX_BYTES = 2**30
 """The most that a file's members may expand to."""
 
+_TEXT = frozenset({str})
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
@@ -44,7 +45,8 @@ def write_archive(
             f"cannot write {path}: data{error.where} has type {error}; only numbers, text, bytes, "
             "numeric arrays and containers of those can be stored"
         ) from None
-    arrays["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
+    text = json.dumps(manifest, check_circular=False)  # `_encode` has met any cycle
+    arrays["manifest"] = np.frombuffer(text.encode(), np.uint8)
     size = sum(array.nbytes + 1024 for array in arrays.values())  # with room for each header
     if size > MAX_BYTES:
         raise ArchiveError(f"cannot write {path}: {size:,} bytes pass the limit of {MAX_BYTES:,}")
@@ -96,6 +98,11 @@ class _Unstorable(Exception):
 
 
 def _encode(value: Any, arrays: dict[str, Any], inline: int) -> Any:
+    # The commonest kinds come first: a checkpoint holds hundreds of small containers.
+    if isinstance(value, list):
+        return _encode_into(list(value), enumerate(value), arrays, inline)
+    if type(value) is dict and "$" not in value and _TEXT.issuperset(map(type, value)):
+        return _encode_into(value.copy(), value.items(), arrays, inline)
     if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
         tag, array = "array" if isinstance(value, np.ndarray) else "scalar", np.asarray(value)
         if array.nbytes < inline and array.dtype.kind in "fiub":
@@ -107,14 +114,12 @@ def _encode(value: Any, arrays: dict[str, Any], inline: int) -> Any:
         return value if math.isfinite(value) else {"$": "float", "value": repr(value)}
     if value is None or isinstance(value, (int, str)):
         return value
-    if isinstance(value, list):
-        return _encode_all(enumerate(value), arrays, inline)
     if isinstance(value, Mapping):
-        values = _encode_all(value.items(), arrays, inline)
-        if "$" not in value and all(isinstance(key, str) for key in value):
-            return dict(zip(value, values, strict=True))
-        keys = _encode(list(value), arrays, inline)
-        return {"$": "dict", "value": list(zip(keys, values, strict=True))}
+        encoded = _encode_into(dict(value.items()), value.items(), arrays, inline)
+        if "$" not in encoded and all(isinstance(key, str) for key in encoded):
+            return encoded
+        keys = _encode(list(encoded), arrays, inline)
+        return {"$": "dict", "value": list(zip(keys, encoded.values(), strict=True))}
     if isinstance(value, deque):
         return {"$": "deque", "value": [_encode(list(value), arrays, inline), value.maxlen]}
     if isinstance(value, bytes):
@@ -125,19 +130,20 @@ def _encode(value: Any, arrays: dict[str, Any], inline: int) -> Any:
     raise _Unstorable(type(value).__name__)
 
 
-def _encode_all(items: Iterable[tuple[Any, Any]], arrays: dict[str, Any], inline: int) -> list[Any]:
-    encoded = []
+def _encode_into(
+    twin: Any, items: Iterable[tuple[Any, Any]], arrays: dict[str, Any], inline: int
+) -> Any:
+    """Replace, in a container's copy, the items that JSON cannot take as they are."""
     for key, item in items:
         kind = type(item)
         if kind is int or kind is str or item is None or (kind is float and math.isfinite(item)):
-            encoded.append(item)  # nearly all values are, and need no call
             continue
         try:
-            encoded.append(_encode(item, arrays, inline))
+            twin[key] = _encode(item, arrays, inline)
         except _Unstorable as error:
             error.where = (f".{key}" if isinstance(key, str) else f"[{key!r}]") + error.where
             raise
-    return encoded
+    return twin
 
 
 def _decode(node: Any, file: zipfile.ZipFile, unread: set[str]) -> Any:

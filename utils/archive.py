@@ -19,7 +19,6 @@ from rlbus.utils.files import StrPath, replacing
 MAX_BYTES = 2**30
 """The most that a file's members may expand to."""
 
-_TEXT = frozenset({str})
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
@@ -101,8 +100,13 @@ def _encode(value: Any, arrays: dict[str, Any], inline: int) -> Any:
     # The commonest kinds come first: a checkpoint holds hundreds of small containers.
     if isinstance(value, list):
         return _encode_into(list(value), enumerate(value), arrays, inline)
-    if type(value) is dict and "$" not in value and _TEXT.issuperset(map(type, value)):
-        return _encode_into(value.copy(), value.items(), arrays, inline)
+    if isinstance(value, (dict, Mapping)):  # `dict` spares most values the slower check
+        twin = dict(value.items())
+        _encode_into(twin, twin.items(), arrays, inline)
+        if "$" not in twin and all(isinstance(key, str) for key in twin):
+            return twin
+        keys = _encode(list(twin), arrays, inline)
+        return {"$": "dict", "value": list(zip(keys, twin.values(), strict=True))}
     if isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject:
         tag, array = "array" if isinstance(value, np.ndarray) else "scalar", np.asarray(value)
         if array.nbytes < inline and array.dtype.kind in "fiub":
@@ -114,12 +118,6 @@ def _encode(value: Any, arrays: dict[str, Any], inline: int) -> Any:
         return value if math.isfinite(value) else {"$": "float", "value": repr(value)}
     if value is None or isinstance(value, (int, str)):
         return value
-    if isinstance(value, Mapping):
-        encoded = _encode_into(dict(value.items()), value.items(), arrays, inline)
-        if "$" not in encoded and all(isinstance(key, str) for key in encoded):
-            return encoded
-        keys = _encode(list(encoded), arrays, inline)
-        return {"$": "dict", "value": list(zip(keys, encoded.values(), strict=True))}
     if isinstance(value, deque):
         return {"$": "deque", "value": [_encode(list(value), arrays, inline), value.maxlen]}
     if isinstance(value, bytes):

@@ -3,7 +3,7 @@
 #   .venv-newest  the core and the report, with the newest releases; the demo runs here
 #   .venv-oldest  the core, with the lowest versions that pyproject.toml declares
 PYTHON ?= python3
-FOLDERS := utils events connectors adapters traces handlers
+FOLDERS := utils events connectors checkpoints traces adapters handlers cli
 PACKAGES := $(addprefix rlbus.,$(FOLDERS))
 CORE_TESTS := tests --ignore tests/test_install.py -m "not slow"
 # The networks are tiny, so more threads only wait for each other.
@@ -70,6 +70,6 @@ chromium:
 	touch $@
 
 # A strict editable install links each file, so it is repeated when a folder gains or loses one.
-%/.linked: %/.installed $(FOLDERS)
+%/.linked: %/.installed $(shell find $(FOLDERS) -type d -not -name __pycache__)
 	$*/bin/pip install -qq --no-deps -e . --config-settings editable_mode=strict
 	touch $@

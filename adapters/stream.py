@@ -14,7 +14,7 @@ from rlbus.events import (
     EpisodeTracker,
     StreamHandler,
 )
-from rlbus.utils.tree import copy_arrays
+from rlbus.utils.trees import copy_arrays
 
 
 class Stream(StreamHandler):

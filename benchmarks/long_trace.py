@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from rlbus.events import Bus, Episode, EpisodeEnd, SampleEnd, SampleStart, TrainResult
-from rlbus.handlers.trace import Trace
+from rlbus.handlers.loggers.trace import Trace
 
 SPIKE = 12345.5
 ROUND = 100  # lines

@@ -20,10 +20,10 @@ from loopback import stay_on_loopback
 
 stay_on_loopback()
 
-from rlbus.adapters.ray_inbox import Inbox  # noqa: E402
-from rlbus.adapters.ray_messages import Order, Reply, heard_by, pack  # noqa: E402
-from rlbus.adapters.ray_outbox import STEP_EVENTS  # noqa: E402
-from rlbus.adapters.ray_runner import Recipe, Worker  # noqa: E402
+from rlbus.adapters.ray.inbox import Inbox  # noqa: E402
+from rlbus.adapters.ray.messages import Order, Reply, heard_by, pack  # noqa: E402
+from rlbus.adapters.ray.outbox import STEP_EVENTS  # noqa: E402
+from rlbus.adapters.ray.runner import Recipe, Worker  # noqa: E402
 from rlbus.connectors import MeanStdFilter, Pipeline  # noqa: E402
 from rlbus.events import Bus  # noqa: E402
 from rlbus.handlers import Metrics, Trace  # noqa: E402

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Self, TypeVar
 from gymnasium import Space
 
 from rlbus.connectors.errors import ConnectorError
-from rlbus.connectors.history import History
-from rlbus.connectors.layout import Layout
-from rlbus.connectors.statistics import RunningStats
+from rlbus.connectors.spaces.layout import Layout
+from rlbus.connectors.state.history import History
+from rlbus.connectors.state.statistics import RunningStats
 from rlbus.events import Bus, EnvAction, EnvStep, PostprocessTrajectory
 
 T = TypeVar("T")

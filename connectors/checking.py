@@ -11,12 +11,12 @@ from gymnasium import Space
 
 from rlbus.connectors.base import Connector
 from rlbus.connectors.errors import ConnectorError
-from rlbus.connectors.layout import Layout
-from rlbus.connectors.pipeline import Pipeline
-from rlbus.connectors.state_buffer import StateBuffer
+from rlbus.connectors.pipeline.pipeline import Pipeline
+from rlbus.connectors.spaces.layout import Layout
+from rlbus.connectors.stock.state_buffer import StateBuffer
 from rlbus.events import EnvAction, EnvStep, PostprocessTrajectory
 from rlbus.utils.archive import ArchiveError, read_archive, write_archive
-from rlbus.utils.tree import copy_arrays, leaves, map_leaves, stack_rows, take_rows
+from rlbus.utils.trees import copy_arrays, leaves, map_leaves, stack_rows, take_rows
 
 _SLOTS = 3
 # One letter a step for each slot: S starts, . goes on, T terminates, U is truncated.

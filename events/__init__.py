@@ -1,11 +1,14 @@
 """The bus and its clock, the event classes, and episodes."""
 
-from rlbus.events.base import Event, event_classes, event_name
-from rlbus.events.bus import Bus
-from rlbus.events.clock import Clock, Every
-from rlbus.events.episode import Episode
-from rlbus.events.hooks import HandlerGroup, StreamHandler, hooks_of
-from rlbus.events.lifecycle import (
+from rlbus.events.bus.bus import Bus
+from rlbus.events.bus.clock import Clock, Every
+from rlbus.events.bus.hooks import HandlerGroup, StreamHandler, hooks_of
+from rlbus.events.bus.profile import Profile
+from rlbus.events.bus.subscription import Priority, Subscription
+from rlbus.events.episodes.episode import Episode
+from rlbus.events.episodes.tracker import EpisodeTracker
+from rlbus.events.types.base import Event, event_classes, event_name
+from rlbus.events.types.run import (
     AlgorithmEnd,
     AlgorithmEvent,
     AlgorithmInit,
@@ -36,10 +39,7 @@ from rlbus.events.lifecycle import (
     TrainResult,
     WorkersRecreated,
 )
-from rlbus.events.profile import Profile
-from rlbus.events.steps import EnvAction, EnvReset, EnvStep, StepEvent
-from rlbus.events.subscription import Priority, Subscription
-from rlbus.events.tracker import EpisodeTracker
+from rlbus.events.types.step import EnvAction, EnvReset, EnvStep, StepEvent
 
 __all__ = [
     "AlgorithmEnd",

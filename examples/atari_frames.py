@@ -7,10 +7,10 @@ clipped rewards while the episodes keep the game's true score.
 import gymnasium as gym
 import numpy as np
 
-from rlbus.adapters.extras import needs_extra
 from rlbus.adapters.gymnasium import wrap
 from rlbus.connectors import ClipReward, FrameStack, Pipeline
 from rlbus.events import Bus, EpisodeEnd
+from rlbus.utils.extras import needs_extra
 
 with needs_extra("atari"):
     import ale_py

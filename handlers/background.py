@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+from rlbus.checkpoints.state import label_of
 from rlbus.events import (
     AlgorithmEnd,
     Bus,
@@ -19,11 +20,10 @@ from rlbus.events import (
     event_name,
     hooks_of,
 )
-from rlbus.events.hooks import name_of
+from rlbus.events.bus.hooks import name_of
 from rlbus.handlers.checkpoint import Checkpoint
 from rlbus.handlers.evaluate import Evaluate
 from rlbus.handlers.metrics import Metrics
-from rlbus.handlers.run_state import label_of
 from rlbus.handlers.schedule import ApplySchedule
 from rlbus.handlers.snapshots import PastBus, snapshot
 from rlbus.utils.reductions import check_count

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from rlbus.events import Bus, Event, HandlerGroup, event_classes, hooks_of
-from rlbus.events.hooks import check_callable
+from rlbus.events.bus.hooks import check_callable
 from rlbus.utils.containers import force_list
 
 Function = Callable[[Any], Any]

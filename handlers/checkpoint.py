@@ -11,6 +11,16 @@ from typing import Any
 
 from attrs import Factory, define
 
+from rlbus.checkpoints import format as disk
+from rlbus.checkpoints.format import CheckpointError
+from rlbus.checkpoints.state import (
+    Holders,
+    States,
+    all_or_none,
+    match_handlers,
+    match_source,
+    states_of,
+)
 from rlbus.events import (
     AlgorithmEnd,
     Bus,
@@ -29,16 +39,6 @@ from rlbus.events import (
 )
 from rlbus.handlers.callback import Callback
 from rlbus.handlers.results import Watch, as_every, check_mode, result_gate
-from rlbus.handlers.run_state import (
-    Holders,
-    States,
-    all_or_none,
-    match_handlers,
-    match_source,
-    states_of,
-)
-from rlbus.traces import checkpoints as disk
-from rlbus.traces.checkpoints import CheckpointError
 from rlbus.utils.files import StrPath
 from rlbus.utils.reductions import check_count
 

@@ -21,7 +21,7 @@ from rlbus.events import (
     StreamHandler,
     TrainResult,
 )
-from rlbus.events.steps import count_rows
+from rlbus.events.types.step import count_rows
 from rlbus.handlers.callback import Callback
 from rlbus.handlers.episode_window import EpisodeWindow
 from rlbus.handlers.metrics import AFTER_USERS

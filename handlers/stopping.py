@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from rlbus.checkpoints.format import is_better
 from rlbus.events import (
     AlgorithmEnd,
     AlgorithmInit,
@@ -22,7 +23,6 @@ from rlbus.events import (
 )
 from rlbus.handlers.callback import Callback
 from rlbus.handlers.results import Watch, check_mode, flat_items, warn_if_no_steps
-from rlbus.traces.checkpoints import is_better
 from rlbus.utils.containers import force_list
 from rlbus.utils.reductions import as_number, check_count
 

@@ -71,5 +71,5 @@ def test_the_matching_example_runs(extra, origin, wheel, tmp_path):
         run(tools / program, *arguments, cwd=tmp_path)
     if not extra:
         (package,) = tmp_path.glob("env/lib/*/site-packages/rlbus")
-        assert len(list(package.glob("*/py.typed"))) == 6
+        assert len(list(package.glob("*/py.typed"))) == 8
     shutil.rmtree(tmp_path / "env")

@@ -22,10 +22,10 @@ from rlbus.events import (
     StepEvent,
     event_classes,
 )
-from rlbus.traces.encoding import decoded_data
-from rlbus.traces.lines import layout_of
-from rlbus.traces.reading import Line, Reader, TraceWarning
-from rlbus.traces.runs import lines_by_run, read_runs
+from rlbus.traces.analysis.runs import lines_by_run, read_runs
+from rlbus.traces.format.encoding import decoded_data
+from rlbus.traces.format.lines import layout_of
+from rlbus.traces.format.reading import Line, Reader, TraceWarning
 from rlbus.utils.files import StrPath
 
 _ARRAYS = frozenset(

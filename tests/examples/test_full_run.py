@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rlbus.traces.checkpoints import describe_checkpoint, list_checkpoints, read_checkpoint
+from rlbus.checkpoints.format import describe_checkpoint, list_checkpoints, read_checkpoint
 from rlbus.utils import check
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "full_run.py"

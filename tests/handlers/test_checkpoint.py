@@ -13,6 +13,12 @@ import numpy as np
 import pytest
 
 from rlbus.adapters.gymnasium import wrap
+from rlbus.checkpoints.format import (
+    describe_checkpoint,
+    list_checkpoints,
+    read_checkpoint,
+    read_manifest,
+)
 from rlbus.connectors import ClipReward, FrameStack, MeanStdFilter, Pipeline
 from rlbus.events import Bus, CheckpointLoaded, CheckpointSaved, EnvStep, EpisodeStart, SampleStart
 from rlbus.handlers import (
@@ -25,12 +31,6 @@ from rlbus.handlers import (
     Recorder,
     StopAfter,
     StopOnNaN,
-)
-from rlbus.traces.checkpoints import (
-    describe_checkpoint,
-    list_checkpoints,
-    read_checkpoint,
-    read_manifest,
 )
 from rlbus.utils import check
 from rlbus.utils.archive import write_archive

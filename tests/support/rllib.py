@@ -12,7 +12,7 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 from rlbus.events import Bus, Event, SampleEnd
-from rlbus.handlers.trace import Trace
+from rlbus.handlers.loggers.trace import Trace
 
 LENGTH = 7
 

@@ -1,0 +1,113 @@
+"""The wrapper of a single gymnasium environment, which is a batch of one."""
+
+from typing import Any, SupportsFloat
+
+import numpy as np
+from gymnasium import Env, Wrapper
+from gymnasium.error import ResetNeeded
+from gymnasium.vector import AutoresetMode
+from gymnasium.wrappers import Autoreset
+
+from rlbus.adapters.stream import Stream
+from rlbus.connectors import Pipeline
+from rlbus.connectors.spaces.layout import Layout, add_row_axis
+from rlbus.events import Bus, EnvReset, EnvStep
+from rlbus.events.types.infos import SingleInfo
+from rlbus.utils.trees import take_rows
+
+# Read-only, so every event can share them.
+_NO, _YES = np.frombuffer(b"\0", bool), np.frombuffer(b"\1", bool)
+
+
+class BusEnv(Wrapper[Any, Any, Any, Any]):
+    """What `wrap` returns for a single environment."""
+
+    def __init__(
+        self,
+        env: Env[Any, Any],
+        bus: Bus,
+        pipeline: Pipeline | None,
+        source: str,
+        history: int | None,
+        mode: AutoresetMode | None,
+    ) -> None:
+        if mode is AutoresetMode.SAME_STEP:
+            raise ValueError("same-step autoreset is for vector environments, found a single one")
+        super().__init__(env)
+        self._autoresets = mode is AutoresetMode.NEXT_STEP if mode else _has_autoreset(env)
+        self._stream = stream = Stream(
+            bus,
+            pipeline,
+            env=env,
+            observation_space=env.observation_space,
+            action_space=env.action_space,
+            num_envs=1,
+            source=source,
+            history=history,
+            memory={"began": False, "ended": False},
+        )
+        self.observation_space, self.action_space = stream.observation_space, stream.action_space
+        self._observations = Layout(env.observation_space, "the environment's observation")
+        self._actions = Layout(stream.action_space, "the action")
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        self._stream.check_open()
+        self._stream.bus.emit(EnvReset(slots=[0], source=self._stream.source))
+        obs, info = self.env.reset(seed=seed, options=options)
+        return self._start(obs, info), info
+
+    def step(
+        self, action: Any, extras: dict[str, Any] | None = None
+    ) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        """Step with the policy's action. `extras` holds its other outputs, such as its state."""
+        stream, memory = self._stream, self._stream.memory
+        if not memory["began"] or (memory["ended"] and not self._autoresets):
+            raise ResetNeeded("no episode is running: call reset before step")
+        chosen = self._actions.batch_of_one(action)
+        sent = stream.act(chosen, None if extras is None else add_row_axis(extras))
+        if memory["ended"]:
+            stream.bus.emit(EnvReset(slots=[0], source=stream.source))
+        result = self.env.step(action if sent is chosen else take_rows(sent, 0))
+        obs, reward, terminated, truncated, info = result
+        if memory["ended"]:
+            return self._start(obs, info), 0.0, False, False, info
+        memory["ended"] = bool(terminated or truncated)
+        event = stream.bus.emit(
+            EnvStep(
+                obs=self._observations.batch_of_one(obs),
+                reward=np.array(reward, float).reshape(1),
+                terminated=_YES if terminated else _NO,
+                truncated=_YES if truncated else _NO,
+                first=_NO,
+                action=sent,
+                policy_action=chosen,
+                info=SingleInfo(info),
+                source=stream.source,
+            )
+        )
+        if event.reward is not event.raw_reward:
+            reward = float(event.reward[0])
+        return _bare(event, obs), reward, terminated, truncated, info
+
+    def close(self) -> None:
+        try:
+            self._stream.close()
+        finally:
+            self.env.close()  # type: ignore[no-untyped-call]
+
+    def _start(self, obs: Any, info: dict[str, Any]) -> Any:
+        stream = self._stream
+        stream.memory.update(began=True, ended=False)
+        batch = self._observations.batch_of_one(obs)
+        event = EnvStep.start(batch, info=SingleInfo(info), source=stream.source)
+        return _bare(stream.bus.emit(event), obs)
+
+
+def _bare(event: EnvStep, obs: Any) -> Any:
+    return obs if event.obs is event.raw_obs else take_rows(event.obs, 0)
+
+
+def _has_autoreset(env: Any) -> bool:
+    return isinstance(env, Autoreset) or (isinstance(env, Wrapper) and _has_autoreset(env.env))

@@ -1,0 +1,228 @@
+"""The RLlib callback that turns every hook into an event."""
+
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, ClassVar
+
+import gymnasium
+from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.env.multi_agent_env import MultiAgentEnv
+
+from rlbus import events
+from rlbus.adapters.rllib.episodes import Game
+from rlbus.adapters.rllib.run import STOP_KEY, Run
+from rlbus.adapters.rllib.tap import Tap
+from rlbus.events import Bus, Event
+
+# This process's latest run for each class that `bus_callback` made. It is not kept on the class,
+# which Ray pickles whole.
+_RUNS: dict[str, Run] = {}
+
+
+def bus_callback(make_bus: Callable[[], Bus], *, history: int | None = 1) -> type[RLlibCallback]:
+    """Return a class for `config.callbacks(...)` that emits RLlib's hooks as events.
+
+    `make_bus()` is called once in the driver and once in each remote runner, so Ray must be able
+    to pickle it. Stopping the algorithm ends the run and closes the buses. `history` is how many
+    steps back an episode's observations, actions and infos reach, and `None` keeps them all.
+    """
+    if not callable(make_bus):
+        raise TypeError(
+            f"bus_callback: expected a function that builds a Bus, found {make_bus!r}; "
+            "each process needs a bus of its own"
+        )
+    if history is not None and (not isinstance(history, int) or history < 0):
+        raise ValueError(f"history must be a count of steps or None, found {history!r}")
+    settings = {"_make_bus": staticmethod(make_bus), "_history": history, "_key": uuid.uuid4().hex}
+    return type("BusCallback", (_Hooks,), {**settings, "__module__": __name__})
+
+
+def bus_of(algorithm: Any) -> Bus:
+    """Return the driver's bus of an algorithm that was built with a `bus_callback`."""
+    callbacks = algorithm.callbacks
+    listed = callbacks if isinstance(callbacks, list) else [callbacks]
+    found = [callback for callback in listed if isinstance(callback, _Hooks)]
+    if len(found) != 1:
+        raise ValueError(f"expected an algorithm with one bus_callback, found {len(found)}")
+    return found[0]._join().bus
+
+
+class _Hooks(RLlibCallback):
+    """RLlib builds one for the algorithm, one for each runner, and one for each old policy."""
+
+    _make_bus: ClassVar[Callable[[], Bus]]
+    _history: ClassVar[int | None]
+    _key: ClassVar[str]
+
+    def __init__(self) -> None:
+        self._run: Run | None = None
+        self._runner: Any = None
+        self._taps: dict[int | None, Tap] = {}  # by member, or `None` for the whole vector
+        self._games: dict[int, Game] = {}
+
+    def on_algorithm_init(self, *, algorithm: Any, **given: Any) -> None:
+        self._join(is_setup=True).begin(algorithm)
+
+    def on_train_result(self, *, result: dict[str, Any], **given: Any) -> None:
+        self._join().report(result, given.get("metrics_logger"))
+
+    def on_evaluate_start(self, *, algorithm: Any, **given: Any) -> None:
+        self._join().evaluates_on_train_runner = algorithm.eval_env_runner_group is None
+        self._emit(events.EvaluateStart, given, algorithm=algorithm, source="eval")
+
+    def on_evaluate_end(self, **given: Any) -> None:
+        self._join().evaluates_on_train_runner = False
+        self._emit(events.EvaluateEnd, given, source="eval")
+
+    def on_evaluate_offline_start(self, **given: Any) -> None:
+        self._emit(events.EvaluateOfflineStart, given, source="eval")
+
+    def on_evaluate_offline_end(self, **given: Any) -> None:
+        self._emit(events.EvaluateOfflineEnd, given, source="eval")
+
+    def on_env_runners_recreated(self, **given: Any) -> None:
+        self._emit(events.EnvRunnersRecreated, given, source=_source(given["is_evaluation"]))
+
+    def on_workers_recreated(self, **given: Any) -> None:
+        self._emit(events.WorkersRecreated, given, source=_source(given["is_evaluation"]))
+
+    def on_offline_eval_runners_recreated(self, **given: Any) -> None:
+        self._emit(events.OfflineEvalRunnersRecreated, given, source="eval")
+
+    def on_checkpoint_loaded(self, **given: Any) -> None:
+        self._join().notice_restore()
+        self._emit(events.CheckpointLoaded, given)
+
+    def on_create_policy(self, **given: Any) -> None:
+        self._join(is_setup=True)
+        self._emit(events.CreatePolicy, given)
+
+    def on_environment_created(self, *, env_runner: Any, **given: Any) -> None:
+        self._serve(env_runner)
+        self._abort()  # the environment before this one, if any, has failed
+        env, is_multi_agent = env_runner.env, env_runner.config.is_multi_agent
+        self._taps[None] = Tap(env, is_vector=True, is_multi_agent=is_multi_agent)
+        spaces = env.single_observation_space, env.single_action_space
+        if is_multi_agent:
+            spaces = _by_agent(env.envs[0].unwrapped)
+        self._emit(
+            events.EnvironmentCreated,
+            given,
+            observation_space=spaces[0],
+            action_space=spaces[1],
+            num_envs=env.num_envs,
+            env_runner=env_runner,
+        )
+
+    def on_sub_environment_created(self, *, worker: Any, **given: Any) -> None:
+        self._serve(worker)
+        env, index = given["sub_environment"], given["env_context"].vector_index
+        if isinstance(env, gymnasium.Env):
+            is_multi_agent = isinstance(env.unwrapped, MultiAgentEnv)
+            self._taps[index] = Tap(env, is_vector=False, is_multi_agent=is_multi_agent)
+        self._emit(events.SubEnvironmentCreated, given, worker=worker, env_index=index)
+
+    def on_episode_created(self, *, episode: Any, env_index: int, **given: Any) -> None:
+        is_multi_agent = self._tap(env_index).is_multi_agent
+        fields = {
+            **self._address(),
+            **{name: given.get(name) for name in ("metrics_logger", "rl_module")},
+            "env": given.get("env", given.get("base_env")),
+            "env_runner": self._runner,
+            "env_index": env_index,
+        }
+        id_ = episode.id_ if hasattr(episode, "id_") else str(episode.episode_id)  # new, old stack
+        game = Game(self._join().bus, id_, self._history, is_multi_agent, fields)
+        before, self._games[env_index] = self._games.get(env_index), game
+        try:
+            if before is not None:  # a forced reset, which RLlib does not announce
+                before.close()
+        finally:
+            game.create()
+
+    def on_episode_start(self, *, episode: Any, env_index: int, **given: Any) -> None:
+        self._games[env_index].start(self._tap(env_index).read(env_index), episode)
+
+    def on_episode_step(self, *, episode: Any, env_index: int, **given: Any) -> None:
+        self._games[env_index].step(self._tap(env_index).read(env_index), episode)
+
+    def on_episode_end(self, *, env_index: int, **given: Any) -> None:
+        # The old stack also calls this when an environment crashes, perhaps before any episode.
+        if env_index in self._games:
+            self._games.pop(env_index).close()
+
+    def on_postprocess_trajectory(self, **given: Any) -> None:
+        self._emit(events.PostprocessTrajectory, given)
+
+    def on_sample_end(self, **given: Any) -> None:
+        self._serve(given.get("env_runner") or given["worker"])
+        self._emit(events.SampleEnd, given, env_runner=self._runner)
+        run, logger = self._join(), given.get("metrics_logger")
+        if run.bus.stop_requested and run.algorithm is None and logger is not None:
+            logger.log_value(STOP_KEY, run.bus.stop_reason, reduce="item_series")
+
+    def on_learn_on_batch(self, **given: Any) -> None:
+        self._emit(events.LearnOnBatch, given)
+
+    def _join(self, is_setup: bool = False) -> Run:
+        if self._run is None:
+            run = _RUNS.get(self._key)
+            # Set-up hooks come before an algorithm's own first, so these belong to another one.
+            if run is None or run.is_over or (is_setup and run.algorithm is not None):
+                run = _RUNS[self._key] = Run(type(self)._make_bus)
+            self._run = run
+        return self._run
+
+    def _serve(self, runner: Any) -> None:
+        """Become this runner's callback. RLlib has no hook for its end, so `stop` is watched."""
+        if self._runner is not None:
+            return
+        run, stop = self._join(is_setup=True), runner.stop
+
+        def watched_stop() -> None:
+            try:
+                run.leave(self._abort)
+            finally:
+                stop()
+
+        run.runners.add(self._abort)
+        self._runner, runner.stop = runner, watched_stop
+
+    def _abort(self) -> None:
+        games, self._games = self._games, {}
+        with ExitStack() as stack:
+            for game in reversed(games.values()):
+                stack.callback(game.close)
+
+    def _tap(self, env_index: int) -> Tap:
+        tap = self._taps.get(None) or self._taps.get(env_index)
+        if tap is None:
+            raise RuntimeError(
+                f"bus_callback cannot see the raw steps of environment {env_index}: it needs a "
+                "gymnasium or multi-agent environment that the runner builds in its own process"
+            )
+        return tap
+
+    def _address(self) -> dict[str, Any]:
+        if self._runner is None:
+            return {}
+        evaluates = self._runner.config.in_evaluation or self._join().evaluates_on_train_runner
+        return {"source": _source(evaluates), "runner": self._runner.worker_index or 0}
+
+    def _emit(self, cls: type[Event], given: dict[str, Any], **fields: Any) -> None:
+        """Emit the hook's arguments as the fields of the same names."""
+        named = {name: value for name, value in given.items() if hasattr(cls, name)}
+        self._join().bus.emit(cls(**{**named, **self._address(), **fields}))
+
+
+def _source(is_evaluation: bool) -> str:
+    return "eval" if is_evaluation else "train"
+
+
+def _by_agent(env: Any) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    agents = env.possible_agents
+    return (
+        {agent: env.get_observation_space(agent) for agent in agents},
+        {agent: env.get_action_space(agent) for agent in agents},
+    )

@@ -1,0 +1,1 @@
+"""A checkpoint's format, and gathering and restoring a run's state."""

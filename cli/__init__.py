@@ -1,0 +1,1 @@
+"""The `rlbus` command."""

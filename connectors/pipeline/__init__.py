@@ -1,0 +1,1 @@
+"""Connectors in a row: running, editing, serving and saving them."""

@@ -1,0 +1,108 @@
+"""Putting one bare value at a time through a pipeline."""
+
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rlbus.connectors.errors import ConnectorError
+from rlbus.connectors.spaces.layout import Layout, add_row_axis
+from rlbus.events import EnvAction, EnvStep
+from rlbus.utils.trees import leaves, stack_rows, take_rows
+
+if TYPE_CHECKING:
+    from rlbus.connectors.pipeline.pipeline import Pipeline
+
+
+class Server:
+    """Feeds a view of a pipeline batches of one, with a slot for each agent."""
+
+    def __init__(self, view: "Pipeline") -> None:
+        self.view = view
+        self.slots: dict[Hashable, int] = {}
+        self._layouts: dict[Hashable, tuple[Layout, Layout]] = {}
+
+    def step(self, obs: Any, reward: Any, first: bool, agent_id: Hashable) -> Any:
+        if np.ndim(reward) != 0:
+            raise ConnectorError(f"expected one reward, found shape {np.shape(reward)}")
+        event = EnvStep(
+            obs=self.layouts(agent_id)[0].batch_of_one(obs),
+            reward=[reward],
+            first=[first],
+            **self._address(agent_id),
+        )
+        self.view.on_env_step(event)
+        return take_rows(event.obs, 0)
+
+    def act(self, action: Any, extras: Mapping[str, Any] | None, agent_id: Hashable) -> Any:
+        event = EnvAction(
+            action=self.layouts(agent_id)[1].batch_of_one(action),
+            extras=None if extras is None else add_row_axis(extras),
+            **self._address(agent_id),
+        )
+        self.view.on_env_action(event)
+        return take_rows(event.action, 0)
+
+    def replay(
+        self,
+        observations: Any,
+        actions: Any,
+        rewards: Any,
+        extras: Any,
+        lookback: int,
+        agent_id: Hashable,
+    ) -> Any:
+        obs_layout, action_layout = self.layouts(agent_id)
+        observations = _rows(observations, obs_layout)
+        count = len(observations)
+        if not 0 <= lookback < count:
+            raise ConnectorError(
+                f"replay: expected more observations than lookback={lookback}, found {count}"
+            )
+        columns = {
+            "actions": None if actions is None else _rows(actions, action_layout),
+            "rewards": rewards,
+            "extras": None if extras is None else _rows(extras, None),
+        }
+        for name, column in columns.items():
+            needs = [m.name for m in self.view._walk() if name in getattr(m, "_replays", ())]
+            if column is None and needs and count > 1:
+                raise ConnectorError(f"replay: {needs[0]} needs the episode's {name}")
+            if column is not None and len(column) not in (count - 1, count):
+                raise ConnectorError(
+                    f"replay: expected {count - 1} {name} between {count} observations, "
+                    f"found {len(column)}"
+                )
+        actions, rewards, extras = columns.values()
+        seen = [self.step(observations[0], 0.0, True, agent_id)]
+        for t in range(count - 1):
+            if actions is not None or extras is not None:
+                action = action_layout.zeros() if actions is None else actions[t]
+                self.act(action, None if extras is None else extras[t], agent_id)
+            reward = 0.0 if rewards is None else rewards[t]
+            seen.append(self.step(observations[t + 1], reward, False, agent_id))
+        return stack_rows(seen[lookback:])
+
+    def layouts(self, agent_id: Hashable) -> tuple[Layout, Layout]:
+        """Return the layouts of what the caller gives: raw observations and policy actions."""
+        if agent_id not in self._layouts:
+            raw, act = self.view._served_spaces(agent_id)
+            self._layouts[agent_id] = Layout(raw, "Pipeline: obs"), Layout(act, "Pipeline: action")
+        return self._layouts[agent_id]
+
+    def _address(self, agent_id: Hashable) -> dict[str, Any]:
+        slot = self.slots.setdefault(agent_id, len(self.slots))
+        if agent_id is None:
+            return {} if len(self.slots) == 1 else {"slots": [slot]}
+        return {"slots": [slot], "agent_ids": [agent_id]}
+
+
+def _rows(values: Any, layout: Layout | None) -> Any:
+    """Take a sequence of values, or a nested batch of them, and return the sequence."""
+    is_nested = layout is not None and layout.is_nested
+    if isinstance(values, dict) or (isinstance(values, tuple) and is_nested):
+        lengths = {len(leaf) for leaf in leaves(values)}
+        if len(lengths) != 1:
+            raise ConnectorError(f"replay: expected leaves of one length, found {sorted(lengths)}")
+        return [take_rows(values, row) for row in range(lengths.pop())]
+    return values

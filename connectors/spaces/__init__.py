@@ -1,0 +1,1 @@
+"""Spaces: their leaves, and how they change along a pipeline."""

@@ -1,0 +1,126 @@
+"""Deriving one space from another, and writing spaces as plain data."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from rlbus.connectors.errors import ConnectorError
+from rlbus.connectors.spaces.layout import bounds
+
+MAX_VALUES = 2**26
+"""The most values that a connector makes of one observation."""
+
+
+def check_size(who: str, values: int) -> None:
+    if values > MAX_VALUES:
+        raise ConnectorError(
+            f"{who}: one observation would hold {values:,} values, past the limit of {MAX_VALUES:,}"
+        )
+
+
+def unbounded(shape: tuple[int, ...], dtype: Any = np.float32) -> spaces.Box:
+    """Return the Box of all values of this dtype."""
+    dtype = np.dtype(dtype)
+    if dtype.kind == "f":
+        return spaces.Box(-np.inf, np.inf, shape, dtype.type)
+    if dtype.kind == "b":
+        return spaces.Box(0, 1, shape, dtype.type)
+    return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype.type)
+
+
+def _with_bounds(leaf: Any, low: Any, high: Any) -> Space[Any]:
+    low, high = np.asarray(low, leaf.dtype), np.asarray(high, leaf.dtype)
+    if isinstance(leaf, spaces.Box):
+        return spaces.Box(low, high, dtype=low.dtype.type)
+    if isinstance(leaf, spaces.MultiBinary):
+        return spaces.MultiBinary(low.shape)
+    if low.ndim == 0:
+        return spaces.Discrete(int(high - low + 1), start=int(low), dtype=leaf.dtype)
+    return spaces.MultiDiscrete(high - low + 1, dtype=leaf.dtype, start=low)
+
+
+def with_zero(leaf: Any) -> Space[Any]:
+    """Widen an array space so that it holds zero padding."""
+    low, high = bounds(leaf)
+    return _with_bounds(leaf, np.minimum(low, 0), np.maximum(high, 0))
+
+
+def repeated(who: str, leaf: Any, count: int, axis: int | None) -> Space[Any]:
+    """Return the space of `count` values joined on `axis`, or on a new first axis for `None`."""
+    check_size(who, count * max(math.prod(leaf.shape), 1))
+
+    def repeat(bound: Any) -> Any:
+        if axis is None:
+            return np.repeat(bound[None], count, axis=0)
+        return np.tile(bound, [count if i == axis else 1 for i in range(bound.ndim)])
+
+    return _with_bounds(leaf, *map(repeat, bounds(leaf)))
+
+
+def space_to_data(space: Any) -> Any:
+    """Describe a space, or a dict of spaces by agent, in numbers, text and arrays."""
+    if space is None:
+        return None
+    if isinstance(space, spaces.Dict | dict):
+        kind = "Dict" if isinstance(space, spaces.Dict) else "by agent"
+        return {"type": kind, "spaces": [[key, space_to_data(sub)] for key, sub in space.items()]}
+    if isinstance(space, spaces.Tuple):
+        return {"type": "Tuple", "spaces": [space_to_data(sub) for sub in space.spaces]}
+    if isinstance(space, spaces.Box):
+        return {"type": "Box", "low": space.low.copy(), "high": space.high.copy()}
+    if isinstance(space, spaces.Discrete):
+        dtype = np.dtype(space.dtype).name
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": dtype}
+    if isinstance(space, spaces.MultiDiscrete):
+        return {"type": "MultiDiscrete", "nvec": space.nvec.copy(), "start": space.start.copy()}
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "MultiBinary", "n": space.n}
+    if isinstance(space, spaces.Text):
+        lengths = {"min_length": space.min_length, "max_length": space.max_length}
+        return {"type": "Text", **lengths, "charset": space.characters}
+    raise ConnectorError(
+        "a pipeline can store Box, Discrete, MultiDiscrete, MultiBinary, Text, Dict and Tuple "
+        f"spaces, found {space}"
+    )
+
+
+def space_from_data(data: Mapping[str, Any] | None) -> Any:
+    """Undo `space_to_data`."""
+    if data is None:
+        return None
+    match data["type"]:
+        case "by agent":
+            return {key: space_from_data(sub) for key, sub in data["spaces"]}
+        case "Dict":
+            return spaces.Dict([(key, space_from_data(sub)) for key, sub in data["spaces"]])
+        case "Tuple":
+            return spaces.Tuple([space_from_data(sub) for sub in data["spaces"]])
+        case "Box":
+            return spaces.Box(data["low"], data["high"], dtype=data["low"].dtype)
+        case "Discrete":
+            return spaces.Discrete(data["n"], start=data["start"], dtype=data["dtype"])
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(data["nvec"], data["nvec"].dtype, start=data["start"])
+        case "MultiBinary":
+            return spaces.MultiBinary(data["n"])
+        case "Text":
+            least, charset = data["min_length"], data["charset"]
+            return spaces.Text(data["max_length"], min_length=least, charset=charset)
+        case unknown:
+            raise ConnectorError(f"expected a known type of space, found {unknown!r}")
+
+
+def brief(space: Any) -> str:
+    """Describe a space on one line, however many bounds it has."""
+    if isinstance(space, spaces.Dict | dict):
+        inner = ", ".join(f"{key!r}: {brief(sub)}" for key, sub in space.items())
+        return f"Dict({inner})" if isinstance(space, spaces.Dict) else f"{{{inner}}}"
+    if isinstance(space, spaces.Tuple):
+        return f"Tuple({', '.join(map(brief, space.spaces))})"
+    if isinstance(space, spaces.Box) and space.low.size:
+        low, high = float(space.low.min()), float(space.high.max())
+        return f"Box({low:g}, {high:g}, {space.shape}, {space.dtype})"
+    return " ".join(str(space).split())

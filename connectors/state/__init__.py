@@ -1,0 +1,1 @@
+"""What connectors learn and remember."""

@@ -1,0 +1,1 @@
+"""The connectors that users pick from."""

@@ -1,0 +1,70 @@
+"""What the connectors that show the policy its earlier actions have in common."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlbus.connectors.base import Connector
+from rlbus.connectors.errors import ConnectorError, name_row
+from rlbus.connectors.pipeline.plan import action_rows
+from rlbus.connectors.spaces.derived import unbounded
+from rlbus.connectors.spaces.layout import Layout
+from rlbus.connectors.state.history import History
+from rlbus.events import EnvAction, EnvStep
+from rlbus.utils.trees import map_leaves
+
+
+class PastActions(Connector):
+    """Finds the action that the policy chose before each step, wherever it is in the pipeline.
+
+    That is the step's `policy_action`, else that of the `EnvAction` before it, else its `action`.
+    """
+
+    _chosen: History | None = None
+    _replays: tuple[str, ...] = ()  # what `replay` cannot do without
+
+    def on_env_action(self, event: EnvAction) -> None:
+        if self._chosen is not None:
+            rows = len(self._actions.arrays(event.policy_action, action_rows(event))[0])
+            action = self._actions.fit(event.policy_action, rows)
+            self._chosen.replace_latest((action, np.ones(rows, bool)), event.slots)
+
+    def _track_actions(self) -> Layout:
+        """Start to remember actions. Return their layout, unbounded as a policy may overshoot."""
+        space = self.action_space if self.policy_action_space is None else self.policy_action_space
+        layout = Layout(space, f"{self.name}: action").require_arrays()
+        leaves = [
+            unbounded(leaf.shape, leaf.dtype if leaf.low.dtype.kind == "f" else np.int64)
+            if isinstance(leaf, spaces.Box)
+            else leaf
+            for leaf in layout.leaves
+        ]
+        self._actions = Layout(layout.join_spaces(leaves), layout.what)
+        self._chosen = History((self._actions.zeros(), np.False_), 1, owner=self.name)
+        return self._actions
+
+    def _last_actions(self, event: EnvStep) -> Any:
+        """Return the action that led to each row, and zeros on first rows."""
+        assert self._chosen is not None
+        rows = len(event.first)
+        action, known = self._chosen.latest(event)
+        unknown = ~(known | event.first)
+        given = event.policy_action
+        if given is None and unknown.any():
+            given = event.action
+            if given is None:
+                raise ConnectorError(
+                    f"{self.name}: expected the action that led to "
+                    f"{name_row(event, int(unknown.argmax()))}, found none; give EnvStep an "
+                    "action, or pass it through an EnvAction or pipeline.act first"
+                )
+        if given is not None:
+            action = map_leaves(np.array, self._actions.fit(given, rows))
+            map_leaves(lambda leaf: leaf.__setitem__(event.first, 0), action)
+        return action
+
+    def _forget_actions(self, action: Any, event: EnvStep) -> None:
+        """Mark the remembered actions as used, so that none serves two steps."""
+        assert self._chosen is not None
+        self._chosen.push((action, np.zeros(len(event.first), bool)), event)

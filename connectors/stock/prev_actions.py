@@ -1,0 +1,58 @@
+"""Showing the policy its last actions and rewards."""
+
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import spaces
+
+from rlbus.connectors.errors import checked_count
+from rlbus.connectors.registry import stock
+from rlbus.connectors.spaces.derived import repeated, unbounded
+from rlbus.connectors.state.history import History
+from rlbus.connectors.stock.action_memory import PastActions
+from rlbus.connectors.stock.flatten import Encoder
+from rlbus.events import EnvStep
+
+
+@stock
+class PrevActionsPrevRewards(PastActions):
+    """Gives `{"obs", "prev_n_actions", "prev_n_rewards"}`, oldest first, zeros before the start.
+
+    Each action is one float32 row, as `Flatten` would write it. A count of 0 leaves its key out.
+    """
+
+    def __init__(self, n_prev_actions: int = 1, n_prev_rewards: int = 1) -> None:
+        self.n_prev_actions = checked_count(f"{self.name}: n_prev_actions", n_prev_actions, 0)
+        self.n_prev_rewards = checked_count(f"{self.name}: n_prev_rewards", n_prev_rewards, 0)
+        self._replays = ("actions",) * bool(n_prev_actions) + ("rewards",) * bool(n_prev_rewards)
+
+    @property
+    def lookback(self) -> int:
+        return max(self.n_prev_actions, self.n_prev_rewards)
+
+    def setup(self, observation_space: Any, action_space: Any) -> Self:
+        super().setup(observation_space, action_space)
+        parts = {"obs": observation_space}
+        if count := self.n_prev_actions:
+            layout = self._track_actions()
+            self._encode = Encoder(layout.space, layout.what)
+            row = unbounded((self._encode.width,))
+            parts["prev_n_actions"] = repeated(self.name, row, count, None)
+            self.actions = History(np.zeros(row.shape, np.float32), count, owner=self.name)
+        if count := self.n_prev_rewards:
+            parts["prev_n_rewards"] = repeated(self.name, unbounded(()), count, None)
+            self.rewards = History(np.float32(0), count, owner=self.name)
+        self.observation_space = spaces.Dict(parts)
+        return self
+
+    def on_env_step(self, event: EnvStep) -> None:
+        parts = {"obs": event.obs}
+        if self.n_prev_actions:
+            action = self._last_actions(event)
+            encoded = self._encode(action, event, skipped=event.first)
+            parts["prev_n_actions"] = self.actions.push(encoded, event)
+            self._forget_actions(action, event)
+        if self.n_prev_rewards:
+            rewards = np.where(event.first, 0, event.reward)
+            parts["prev_n_rewards"] = self.rewards.push(rewards, event)
+        event.obs = parts

@@ -1,0 +1,1 @@
+"""The bus, its subscriptions and its clock."""

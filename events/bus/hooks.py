@@ -1,0 +1,98 @@
+"""What the bus accepts as a handler, and how it finds a handler's hooks."""
+
+import difflib
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from rlbus.events.types.base import Event, event_classes
+
+if TYPE_CHECKING:
+    from rlbus.events.bus.bus import Bus
+
+
+class HandlerGroup:
+    """Several handlers that `bus.add` takes as one. Each keeps its own priority."""
+
+    def __init__(self, members: Iterable[Any]) -> None:
+        self.members = tuple(members)
+
+    def handlers(self) -> Iterator[Any]:
+        """Yield the members in order, with nested groups opened."""
+        for member in self.members:
+            yield from member.handlers() if isinstance(member, HandlerGroup) else (member,)
+
+
+class StreamHandler:
+    """Base of the handlers that must hear every step of one source: pipelines and trackers.
+
+    The bus gives them no filters, and calls them even when an earlier handler has raised.
+    """
+
+    source: str = "train"
+    """The source that it is, or was last, attached to."""
+
+    _bus: "Bus | None" = None
+
+    @property
+    def outlives_subscription(self) -> bool:
+        """Whether it stays in `bus.handlers`, for checkpoints, after it is cancelled."""
+        return False
+
+    def _bind(self, bus: "Bus", source: str) -> None:
+        self._bus, self.source = bus, source
+
+    def _unbind(self) -> None:
+        self._bus = None
+
+
+def hooks_of(handler: Any) -> dict[type[Event], Callable[..., Any]]:
+    """Return an object's `on_<event>` methods by event class. An unknown hook is a `TypeError`."""
+    known = event_classes()
+    hooks: dict[type[Event], Callable[..., Any]] = {}
+    for attribute in dir(handler):
+        if not attribute.startswith("on_") or not callable(method := getattr(handler, attribute)):
+            continue
+        classes = known.get(attribute[3:])
+        if classes is None:
+            (nearest,) = difflib.get_close_matches(attribute[3:], known, n=1, cutoff=0)
+            raise TypeError(
+                f"{type(handler).__name__}.{attribute} matches no event class; "
+                f"did you mean on_{nearest}?"
+            )
+        for cls in classes:
+            if not any(base in classes for base in cls.__mro__[1:]):  # or it would hear twice
+                hooks[cls] = method
+    return hooks
+
+
+def name_of(fn: Any) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    if inspect.ismethod(fn) and not isinstance(fn.__self__, type):
+        return f"{type(fn.__self__).__name__}.{fn.__name__}"
+    return str(getattr(fn, "__qualname__", type(fn).__name__)).rpartition("<locals>.")[2]
+
+
+def check_callable(fn: Any, *args: Any, **kwargs: Any) -> None:
+    """Raise `TypeError` unless calling `fn` with such arguments would run its body."""
+    if not callable(fn):
+        raise TypeError(f"expected a function of one event, found {fn!r}; objects go to bus.add")
+    for body in (fn, type(fn).__call__):
+        if inspect.iscoroutinefunction(body) or inspect.isasyncgenfunction(body):
+            raise TypeError(
+                f"{name_of(fn)} is async, and the bus does not await; "
+                "wrap it in rlbus.handlers.Background"
+            )
+        if inspect.isgeneratorfunction(body):
+            raise TypeError(f"{name_of(fn)} is a generator, so a call would run none of it")
+    try:
+        signature = inspect.signature(fn, follow_wrapped=False)
+    except ValueError:  # some built-ins have no signature to check
+        return
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        wanted = "(source, event=event)" if kwargs else "one event"
+        raise TypeError(f"{name_of(fn)}{signature} cannot take {wanted}: {error}") from None

@@ -1,0 +1,1 @@
+"""Episodes, and the tracker that derives them from steps."""

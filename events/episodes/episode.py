@@ -1,0 +1,234 @@
+"""One episode of one slot."""
+
+import copy
+import itertools
+import operator
+import os
+import secrets
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlbus.events.episodes.stores import COLUMNS, EMPTY, Column, Record, Store
+from rlbus.utils.trees import map_leaves
+
+Indices = int | Sequence[int] | slice | None
+
+
+class _Ids:
+    """A random prefix per process and a counter: a tenth of the cost of a UUID."""
+
+    def __init__(self) -> None:
+        self.renew()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.renew)
+
+    def renew(self) -> None:
+        self._ids: Iterator[str] = map(f"{secrets.token_hex(8)}-{{}}".format, itertools.count())
+
+    def __call__(self) -> str:
+        return next(self._ids)
+
+
+new_id = _Ids()
+
+
+class Episode:
+    """One live object from an episode's creation to its end. It holds raw values.
+
+    T steps have T actions and rewards, and T + 1 observations and infos. The getters take an
+    index (negative from the end), a list of them, a slice, or `None` for all, and give one item
+    or a list. With `fill`, positions outside the episode are filled; without it an index raises
+    `IndexError` and a slice is shortened. With `neg_index_as_lookback`, -1 is the position before
+    the start. Every reward is kept; the rest reaches back as far as the tracker's `history`.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_custom_data",
+        "_game_id",
+        "_id",
+        "_slot",
+        "_store",
+        "agent_id",
+        "is_terminated",
+        "is_truncated",
+        "policy_id",
+    )
+
+    def __init__(
+        self,
+        id_: str | None = None,
+        agent_id: Hashable = None,
+        env_episode_id: str | None = None,
+        policy_id: Hashable = None,
+    ) -> None:
+        # The id and the dict are made when first asked for; most episodes never are.
+        self._id = id_
+        self._game_id = env_episode_id
+        self._custom_data: dict[Any, Any] | None = None
+        self._store: Store = EMPTY
+        self._slot = 0
+        self.agent_id = agent_id
+        self.policy_id = policy_id
+        self.is_terminated = False
+        self.is_truncated = False
+
+    @classmethod
+    def from_summary(
+        cls,
+        *,
+        episode_return: float,
+        length: int,
+        duration_s: float = 0.0,
+        terminated: bool = False,
+        truncated: bool = False,
+        custom_data: dict[Any, Any] | None = None,
+        id_: str | None = None,
+        agent_id: Hashable = None,
+        env_episode_id: str | None = None,
+        policy_id: Hashable = None,
+    ) -> "Episode":
+        """Build an episode that knows its totals and none of its steps.
+
+        >>> episode = Episode.from_summary(episode_return=9.5, length=12, terminated=True)
+        >>> episode.get_return(), len(episode), episode.is_done
+        (9.5, 12, True)
+        """
+        episode = cls(id_, agent_id, env_episode_id, policy_id)
+        episode._store = Record(float(episode_return), int(length), float(duration_s), True)
+        episode._custom_data = custom_data
+        episode.is_terminated, episode.is_truncated = bool(terminated), bool(truncated)
+        return episode
+
+    @property
+    def id_(self) -> str:
+        """Unique across processes."""
+        if self._id is None:
+            self._id = new_id()
+        return self._id
+
+    @property
+    def env_episode_id(self) -> str:
+        """Shared by the agents of one game. With a single agent it is `id_`."""
+        return self._game_id or self.id_
+
+    @property
+    def custom_data(self) -> dict[Any, Any]:
+        """A dict for the handlers' own values."""
+        if self._custom_data is None:
+            self._custom_data = {}
+        return self._custom_data
+
+    @custom_data.setter
+    def custom_data(self, data: dict[Any, Any]) -> None:
+        self._custom_data = data
+
+    @property
+    def is_done(self) -> bool:
+        return self.is_terminated or self.is_truncated
+
+    def __len__(self) -> int:
+        return self._store.length(self._slot)
+
+    def __bool__(self) -> bool:
+        return True  # or `if episode:` would be false until its first step
+
+    def get_return(self) -> float:
+        """Return the sum of all raw rewards so far."""
+        return self._store.total(self._slot)
+
+    def get_duration_s(self) -> float:
+        """Return the time from the first observation to the latest."""
+        return self._store.duration(self._slot)
+
+    def get_observations(
+        self, indices: Indices = None, fill: Any = None, *, neg_index_as_lookback: bool = False
+    ) -> Any:
+        return self._get("observations", indices, fill, neg_index_as_lookback)
+
+    def get_actions(
+        self, indices: Indices = None, fill: Any = None, *, neg_index_as_lookback: bool = False
+    ) -> Any:
+        return self._get("actions", indices, fill, neg_index_as_lookback)
+
+    def get_rewards(
+        self, indices: Indices = None, fill: Any = None, *, neg_index_as_lookback: bool = False
+    ) -> Any:
+        return self._get("rewards", indices, fill, neg_index_as_lookback)
+
+    def get_infos(
+        self, indices: Indices = None, fill: Any = None, *, neg_index_as_lookback: bool = False
+    ) -> Any:
+        return self._get("infos", indices, fill, neg_index_as_lookback)
+
+    def snapshot(self) -> "Episode":
+        """Return a copy, with the same id, that later steps and edits leave unchanged."""
+        twin = Episode()
+        twin.__setstate__(self.__getstate__())
+        twin._custom_data = copy.deepcopy(self._custom_data)
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: getattr(self, name) for name in Episode.__slots__ if name != "__weakref__"}
+        return {**state, "_id": self.id_, "_store": self._record()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self, name, value)
+
+    def __repr__(self) -> str:
+        return f"Episode(id_={self.id_!r}, len={len(self)}, return={self.get_return():g})"
+
+    def _record(self) -> Record:
+        store, slot = self._store, self._slot
+        if type(store) is Record:
+            return store
+        columns = {column: store.items(slot, column) for column in COLUMNS}
+        why = store.missing("observations")
+        return Record(
+            store.total(slot), store.length(slot), store.duration(slot), True, columns, why
+        )
+
+    def _get(self, column: Column, indices: Indices, fill: Any, as_lookback: bool) -> Any:
+        store, slot = self._store, self._slot
+        size = store.length(slot) + (column in ("observations", "infos") and store.started(slot))
+        span = store.span(slot, column)
+
+        def position(index: int) -> int:
+            return index + size if index < 0 and not as_lookback else index
+
+        def at(place: int, held: Sequence[Any] | None) -> Any:
+            if not 0 <= place < size:
+                if fill is None:
+                    raise IndexError(f"the index is outside this episode's {size} {column}")
+                if column == "infos" or not span:
+                    return fill
+                return map_leaves(lambda x: np.full_like(x, fill)[()], store.item(slot, column, 0))
+            back = size - 1 - place
+            if back >= span:
+                raise IndexError(
+                    f"item {place} of this episode's {size} {column} is not held: "
+                    f"{store.missing(column)}"
+                )
+            value = store.item(slot, column, back) if held is None else held[-1 - back]
+            return float(value) if column == "rewards" else value
+
+        if isinstance(indices, int | np.integer):
+            return at(position(int(indices)), None)
+        places: Sequence[int]
+        if indices is None:
+            places = range(size)
+        elif not isinstance(indices, slice):
+            places = [position(operator.index(index)) for index in indices]
+        elif indices.step is not None and indices.step < 0:
+            places = range(*indices.indices(size))
+        else:
+            start = 0 if indices.start is None else position(indices.start)
+            stop = size if indices.stop is None else position(indices.stop)
+            if fill is None:
+                start, stop = max(start, 0), min(stop, size)
+            places = range(start, stop, indices.step or 1)
+        held = store.items(slot, column) if 8 * len(places) > span else None
+        return [at(place, held) for place in places]

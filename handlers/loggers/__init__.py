@@ -1,0 +1,1 @@
+"""The handlers that write a run down."""

@@ -1,0 +1,63 @@
+"""The handler that keeps a run's last events, to write them down if it fails."""
+
+import operator
+import threading
+from collections import deque
+from contextlib import closing
+from typing import Any
+
+from rlbus.events import AlgorithmEnd, Bus, EpisodeStep, Event, Priority
+from rlbus.traces.format.copying import NotSmall, copy_of_data
+from rlbus.traces.format.encoding import encode
+from rlbus.traces.format.lines import Lines, Stamp, data_of, line_of
+from rlbus.traces.format.writing import TraceFile, checked_path
+from rlbus.utils.files import StrPath
+
+
+class FlightRecorder:
+    """Keeps the `last` events, steps included, and appends them to `path` when a run fails.
+
+    It leaves out `EpisodeStep`, each of which repeats a row of an `EnvStep`. To keep those too,
+    add it with `exclude=()`.
+    """
+
+    priority = Priority.LOG
+    exclude = (EpisodeStep,)
+
+    def __init__(self, path: StrPath, last: int = 200) -> None:
+        if operator.index(last) < 1:
+            raise ValueError(f"last must be at least 1, found {last}")
+        self.path = checked_path(path)
+        self._kept: deque[bytes | tuple[Stamp, dict[str, Any]]] = deque(maxlen=operator.index(last))
+        self._lock = threading.RLock()
+        self._lines: Lines | None = None
+
+    def attach(self, bus: Bus) -> None:
+        if self._lines is not None:
+            raise ValueError("this FlightRecorder is on a bus already; give each bus its own")
+        self._lines = Lines(bus)
+
+    def detach(self, bus: Bus) -> None:
+        with self._lock:
+            self._lines = None
+            self._kept.clear()
+
+    def on_event(self, event: Event) -> None:
+        with self._lock:
+            if self._lines is None:
+                return
+            stamp = self._lines.stamp(event)
+            # Loops reuse their arrays, so the event cannot be kept. Nearly every line is dropped
+            # unread, though, and copying small values is much cheaper than encoding them.
+            try:
+                self._kept.append((stamp, copy_of_data(event)))
+            except NotSmall:
+                self._kept.append(encode(line_of(stamp, data_of(event))))
+            if isinstance(event, AlgorithmEnd) and event.status == "failed":
+                self._write()
+
+    def _write(self) -> None:
+        with closing(TraceFile(self.path)) as file:
+            for kept in self._kept:
+                file.write(kept if isinstance(kept, bytes) else encode(line_of(*kept)))
+        self._kept.clear()

@@ -1,0 +1,1 @@
+from support.traces import path, process, resumed, rlbus, summaries  # noqa: F401

@@ -1,0 +1,81 @@
+"""The figures that a line holds: an episode's return, a result's numbers, a span of work."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rlbus.traces.format.encoding import decoded_data
+from rlbus.traces.format.reading import Line
+
+PHASES = ("sampling", "learning", "evaluating")
+
+_STARTS = {
+    "sample_start": "sampling",
+    "learn_on_batch": "learning",
+    "evaluate_start": "evaluating",
+    "evaluate_offline_start": "evaluating",
+}
+_ENDS = {
+    "sample_end": "sampling",
+    "learn_end": "learning",
+    "evaluate_end": "evaluating",
+    "evaluate_offline_end": "evaluating",
+}
+
+
+def episode_return(line: Line) -> float | None:
+    """Return the return of an `episode_end`: with several agents the game's, which one carries."""
+    data = decoded_data(line) if "non_finite" in line else line["data"]
+    episode = data.get("episode")
+    if type(episode) is not dict:
+        return None
+    value: float | None = data.get("game_return")
+    return episode["return"] if value is None and "agent_id" not in episode else value
+
+
+def flat_field(line: Line, field: str) -> dict[str, Any]:
+    """Return one of a line's fields, flattened, or nothing if it is not an object."""
+    return flatten(decoded_data(line).get(field))
+
+
+def flatten(value: Any) -> dict[str, Any]:
+    """Join nested keys with `/`. A name that is taken gets a `'`.
+
+    >>> flatten({"a": {"b": 1}, "a/b": 2})
+    {'a/b': 1, "a/b'": 2}
+    """
+    flat: dict[str, Any] = {}
+    for name, leaf in _leaves(value, "") if isinstance(value, dict) else ():
+        while name in flat:
+            name += "'"
+        flat[name] = leaf
+    return flat
+
+
+def _leaves(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{key}/")
+        else:
+            yield prefix + key, value
+
+
+class Spans:
+    """Pairs the lines that begin and end a phase, for each source and runner."""
+
+    EVENTS = frozenset(_STARTS) | frozenset(_ENDS)
+
+    def __init__(self) -> None:
+        self._open: dict[tuple[str, str, int | None], float] = {}
+
+    def see(self, line: Line) -> tuple[str, float, float] | None:
+        """Take a line of `EVENTS`, and return the phase, start and end of a span that it closes."""
+        event, now = line["event"], line["time"]
+        phase = _STARTS.get(event) or _ENDS[event]
+        key = phase, line["source"], line["runner"]
+        if event == "learn_on_batch":  # one update may take many batches
+            self._open.setdefault(key, now)
+        elif event in _STARTS:
+            self._open[key] = now
+        elif (start := self._open.pop(key, None)) is not None:
+            return phase, start, max(start, now)
+        return None

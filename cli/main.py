@@ -18,12 +18,13 @@ from rich.console import Console
 from rich.progress import Progress
 
 from rlbus.cli.report.page import MAX_RUNS, render
-from rlbus.cli.text import printable, summary_rows, timeline_row
+from rlbus.cli.text import summary_rows, timeline_row
 from rlbus.traces.analysis.export import TABLES, write_csv, write_perfetto
 from rlbus.traces.analysis.runs import read_runs
 from rlbus.traces.analysis.summary import summarise
 from rlbus.traces.format.reading import Line, Reader, TraceError, TraceWarning
 from rlbus.utils.files import replacing
+from rlbus.utils.text import printable
 
 _LONG_FILE = 2**22  # bytes; a shorter one is read before a bar could be seen
 _COLOURS = {

@@ -6,7 +6,6 @@ from collections import deque
 from datetime import timedelta
 from typing import TYPE_CHECKING, TextIO
 
-from rlbus.cli.text import number, printable
 from rlbus.events import (
     AlgorithmEnd,
     AlgorithmInit,
@@ -17,6 +16,7 @@ from rlbus.events import (
     Priority,
 )
 from rlbus.handlers.callback import Callback
+from rlbus.utils.text import number, printable
 
 if TYPE_CHECKING:
     import rich.progress

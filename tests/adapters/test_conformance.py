@@ -7,7 +7,6 @@ then closes its environment, and mark it with `@case`.
 import functools
 import os
 from collections import defaultdict
-from pathlib import Path
 from unittest import mock
 
 import gymnasium as gym
@@ -17,6 +16,7 @@ import pytest
 from rlbus.adapters.gymnasium import wrap
 from rlbus.events import EpisodeEvent
 from support.episode_script import SCRIPT, ScriptedEpisodes
+from support.paths import with_support
 
 STEPS = 36
 CASES = []
@@ -186,7 +186,7 @@ def ray_runners(bus):
     def make_policy():
         return lambda obs: np.zeros(len(obs), int)
 
-    with mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parents[1])):  # for `support`
+    with mock.patch.dict(os.environ, PYTHONPATH=with_support()):
         ray.init(address="local", num_cpus=2, include_dashboard=False, log_to_driver=False)
     try:
         with RunnerGroup(bus, make_env, make_policy, num_runners=2, step_events=True) as group:

@@ -1,4 +1,4 @@
-"""Keeping any Ray that a test or a benchmark starts away from the network."""
+"""Keeping Ray, gloo and the trackers that a test or a benchmark starts away from the network."""
 
 import atexit
 import os
@@ -28,4 +28,10 @@ def stay_on_loopback():
         RLBUS_USERS_HOME=os.path.expanduser("~"),  # for pip, whose settings and cache are there
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        GLOO_SOCKET_IFNAME="lo",
+        WANDB_MODE="offline",
+        WANDB_ERROR_REPORTING="false",
+        MLFLOW_DISABLE_TELEMETRY="true",
+        ORT_DISABLE_TELEMETRY="1",
+        DO_NOT_TRACK="1",
     )

@@ -2,7 +2,6 @@
 
 import os
 from contextlib import contextmanager
-from pathlib import Path
 from unittest import mock
 
 import gymnasium as gym
@@ -13,6 +12,7 @@ from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 from rlbus.events import Bus, Event, SampleEnd
 from rlbus.handlers.loggers.trace import Trace
+from support.paths import with_support
 
 LENGTH = 7
 
@@ -137,7 +137,7 @@ def kill_runners(algo):
 @contextmanager
 def local_ray():
     """Start a Ray of our own whose workers can import this module."""
-    with mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parents[1])):
+    with mock.patch.dict(os.environ, PYTHONPATH=with_support()):
         ray.init(address="local", include_dashboard=False, num_cpus=4, log_to_driver=False)
     try:
         yield

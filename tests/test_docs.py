@@ -1,5 +1,6 @@
 """The manual's code runs: each page's Python blocks in order, in an empty folder."""
 
+import doctest
 import os
 import re
 import shlex
@@ -10,19 +11,31 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+# A text block right after a Python block is what that block prints, with "..." for what varies.
+BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.MULTILINE | re.DOTALL)
+LOOSELY = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+MARK = "-- next block --"
 
 
 def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return BLOCK.findall(page.read_text())
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path):
-    (tmp_path / "page.py").write_text("\n".join(blocks(page)))
+@pytest.mark.parametrize(
+    "page", list(filter(blocks, PAGES)), ids=lambda page: str(page.relative_to(ROOT))
+)
+def test_the_code_runs_and_prints_what_is_shown(page, tmp_path):
+    codes, shown = zip(*blocks(page), strict=True)
+    (tmp_path / "page.py").write_text(f"\nprint({MARK!r}, flush=True)\n".join(codes))
     done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    for expected, printed in zip(shown, done.stdout.split(f"{MARK}\n"), strict=False):
+        if expected and not doctest.OutputChecker().check_output(expected, printed, LOOSELY):
+            assert printed == expected
 
 
 @pytest.mark.slow
@@ -53,7 +66,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_shows_the_quickstart_and_lists_every_page():
     readme = ROOT / "README.md"
-    assert blocks(readme)[0] == (ROOT / "examples" / "quickstart.py").read_text()
+    assert blocks(readme)[0][0] == (ROOT / "examples" / "quickstart.py").read_text()
     assert [
         page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme.read_text()
     ] == []

@@ -1,17 +1,20 @@
-"""The public names and signatures. Run this file to rewrite the pinned list."""
+"""The public names and signatures. Run this file to rewrite today's list, never a released one."""
 
+import ast
 import enum
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import attrs
 import pytest
 
 PINNED = Path(__file__).with_name("public_api.txt")
-ADAPTERS = [f"adapters.{name}" for name in ("gymnasium", "pettingzoo", "ray", "rllib", "sb3")]
+RELEASED = sorted(Path(__file__).parent.glob("formats/*/public_api.txt"))
+ADAPTERS = ("gymnasium", "pettingzoo", "ray", "rllib", "sb3")
 MODULES = [f"rlbus.{name}" for name in ("utils", "events", "connectors", "traces", "handlers")]
-MODULES += [f"rlbus.{name}" for name in ADAPTERS]
+MODULES += [f"rlbus.adapters.{name}" for name in ADAPTERS]
 
 
 def signature(fn):
@@ -53,15 +56,79 @@ def describe(module_name):
             yield name + (signature(value) if callable(value) else f" = {value!r}")
 
 
+def today():
+    return [line for module in MODULES for line in describe(module)]
+
+
+def split(line):
+    """Return a line's name, and what follows it: a signature, a value or nothing."""
+    return re.fullmatch(r"([\w.]+)(.*)", line).groups()
+
+
+def parameters(text):
+    """Return the positional names in order, each name's default, and the starred kinds."""
+    args = ast.parse(f"def f{text}: ...").body[0].args
+    positional = [arg.arg for arg in args.posonlyargs + args.args]
+    defaults = [None] * (len(positional) - len(args.defaults)) + args.defaults + args.kw_defaults
+    names = positional + [arg.arg for arg in args.kwonlyargs]
+    written = [default and ast.unparse(default) for default in defaults]
+    starred = {kind for kind in ("vararg", "kwarg") if getattr(args, kind)}
+    return positional, dict(zip(names, written, strict=True)), starred
+
+
+def still_works(old, new):
+    """Tell whether every use of the old signature or value means the same with the new one."""
+    if not (old.startswith("(") and new.startswith("(")):
+        return new == old or (not old and still_works("()", new))
+    (order, defaults, starred), (order_now, defaults_now, starred_now) = map(parameters, (old, new))
+    return (
+        order_now[: len(order)] == order
+        and starred <= starred_now
+        and defaults.keys() <= defaults_now.keys()
+        and all(default in (None, defaults_now[name]) for name, default in defaults.items())
+        and all(defaults_now[name] for name in defaults_now.keys() - defaults.keys())
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "works"),
+    [
+        ("(a, b=1)", "(a, b=1, c=2, *, d=3)", True),
+        ("(a, *, b=1)", "(a=0, b=1)", True),
+        ("(a, b=1)", "(a, c=2, b=1)", False),
+        ("(a, b=1)", "(a, *, b=1)", False),
+        ("(a, b=1)", "(a, b=2)", False),
+        ("(*, a=1)", "(*, b=1)", False),
+        ("(a)", "(a, *, b)", False),
+        ("(a, **more)", "(a)", False),
+        ("", "(a=1)", True),
+        ("", "(a)", False),
+        (" = 1", " = 2", False),
+    ],
+)
+def test_what_counts_as_a_break(old, new, works):
+    assert still_works(old, new) is works
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("module", MODULES)
-def test_the_public_surface_is_the_pinned_one(module):
-    pinned = [line for line in PINNED.read_text().splitlines() if line.startswith(f"{module}.")]
-    assert list(describe(module)) == pinned
+def test_the_public_surface_is_the_pinned_one():
+    assert today() == PINNED.read_text().splitlines()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("released", RELEASED, ids=lambda path: path.parent.name)
+def test_every_released_name_still_works(released):
+    present = dict(map(split, today()))
+    broken = [
+        f"{name}{old} is now {present.get(name, 'gone')}"
+        for name, old in map(split, released.read_text().splitlines())
+        if name not in present or not still_works(old, present[name])
+    ]
+    assert broken == []
 
 
 if __name__ == "__main__":
     from support.loopback import stay_on_loopback
 
     stay_on_loopback()
-    PINNED.write_text("".join(f"{line}\n" for module in MODULES for line in describe(module)))
+    PINNED.write_text("".join(f"{line}\n" for line in today()))

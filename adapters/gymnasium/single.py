@@ -8,7 +8,7 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import Autoreset
 
-from rlbus.adapters.stream import Stream
+from rlbus.adapters.feed import Feed
 from rlbus.connectors import Pipeline
 from rlbus.connectors.spaces.layout import Layout, add_row_axis
 from rlbus.events import Bus, EnvReset, EnvStep
@@ -35,7 +35,7 @@ class BusEnv(Wrapper[Any, Any, Any, Any]):
             raise ValueError("same-step autoreset is for vector environments, found a single one")
         super().__init__(env)
         self._autoresets = mode is AutoresetMode.NEXT_STEP if mode else _has_autoreset(env)
-        self._stream = stream = Stream(
+        self._feed = feed = Feed(
             bus,
             pipeline,
             env=env,
@@ -46,15 +46,15 @@ class BusEnv(Wrapper[Any, Any, Any, Any]):
             history=history,
             memory={"began": False, "ended": False},
         )
-        self.observation_space, self.action_space = stream.observation_space, stream.action_space
+        self.observation_space, self.action_space = feed.observation_space, feed.action_space
         self._observations = Layout(env.observation_space, "the environment's observation")
-        self._actions = Layout(stream.action_space, "the action")
+        self._actions = Layout(feed.action_space, "the action")
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        self._stream.check_open()
-        self._stream.bus.emit(EnvReset(slots=[0], source=self._stream.source))
+        self._feed.check_open()
+        self._feed.bus.emit(EnvReset(slots=[0], source=self._feed.source))
         obs, info = self.env.reset(seed=seed, options=options)
         return self._start(obs, info), info
 
@@ -62,19 +62,19 @@ class BusEnv(Wrapper[Any, Any, Any, Any]):
         self, action: Any, extras: dict[str, Any] | None = None
     ) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         """Step with the policy's action. `extras` holds its other outputs, such as its state."""
-        stream, memory = self._stream, self._stream.memory
+        feed, memory = self._feed, self._feed.memory
         if not memory["began"] or (memory["ended"] and not self._autoresets):
             raise ResetNeeded("no episode is running: call reset before step")
         chosen = self._actions.batch_of_one(action)
-        sent = stream.act(chosen, None if extras is None else add_row_axis(extras))
+        sent = feed.act(chosen, None if extras is None else add_row_axis(extras))
         if memory["ended"]:
-            stream.bus.emit(EnvReset(slots=[0], source=stream.source))
+            feed.bus.emit(EnvReset(slots=[0], source=feed.source))
         result = self.env.step(action if sent is chosen else take_rows(sent, 0))
         obs, reward, terminated, truncated, info = result
         if memory["ended"]:
             return self._start(obs, info), 0.0, False, False, info
         memory["ended"] = bool(terminated or truncated)
-        event = stream.bus.emit(
+        event = feed.bus.emit(
             EnvStep(
                 obs=self._observations.batch_of_one(obs),
                 reward=np.array(reward, float).reshape(1),
@@ -84,7 +84,7 @@ class BusEnv(Wrapper[Any, Any, Any, Any]):
                 action=sent,
                 policy_action=chosen,
                 info=SingleInfo(info),
-                source=stream.source,
+                source=feed.source,
             )
         )
         if event.reward is not event.raw_reward:
@@ -93,16 +93,16 @@ class BusEnv(Wrapper[Any, Any, Any, Any]):
 
     def close(self) -> None:
         try:
-            self._stream.close()
+            self._feed.close()
         finally:
             self.env.close()  # type: ignore[no-untyped-call]
 
     def _start(self, obs: Any, info: dict[str, Any]) -> Any:
-        stream = self._stream
-        stream.memory.update(began=True, ended=False)
+        feed = self._feed
+        feed.memory.update(began=True, ended=False)
         batch = self._observations.batch_of_one(obs)
-        event = EnvStep.start(batch, info=SingleInfo(info), source=stream.source)
-        return _bare(stream.bus.emit(event), obs)
+        event = EnvStep.start(batch, info=SingleInfo(info), source=feed.source)
+        return _bare(feed.bus.emit(event), obs)
 
 
 def _bare(event: EnvStep, obs: Any) -> Any:

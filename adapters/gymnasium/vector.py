@@ -7,8 +7,8 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
+from rlbus.adapters.feed import Feed
 from rlbus.adapters.gymnasium.final_steps import FinalSteps
-from rlbus.adapters.stream import Stream
 from rlbus.connectors import Pipeline
 from rlbus.events import Bus, EnvReset, EnvStep, SubEnvironmentCreated
 from rlbus.events.types.infos import take_info
@@ -49,7 +49,7 @@ class BusVectorEnv(VectorWrapper):
             and mode is AutoresetMode.NEXT_STEP
         )
         self._finals = FinalSteps(env.single_observation_space)
-        self._stream = stream = Stream(
+        self._feed = feed = Feed(
             bus,
             pipeline,
             env=env,
@@ -62,28 +62,28 @@ class BusVectorEnv(VectorWrapper):
             # last observations, which a partial reset repeats for the slots that it leaves alone.
             memory={"due": None, "doubtful": None, "raw": None, "obs": None},
         )
-        self._memory = stream.memory
+        self._memory = feed.memory
         self._slots: Any = None
         self._sent: Any = None
         self._in_flight = 0  # slots whose results `recv` has yet to return
-        self.single_observation_space = stream.observation_space
-        self.single_action_space = stream.action_space
-        if stream.observation_space is not env.single_observation_space:
-            self.observation_space = batch_space(stream.observation_space, rows)
-        if stream.action_space != env.single_action_space:
-            self.action_space = batch_space(stream.action_space, rows)
+        self.single_observation_space = feed.observation_space
+        self.single_action_space = feed.action_space
+        if feed.observation_space is not env.single_observation_space:
+            self.observation_space = batch_space(feed.observation_space, rows)
+        if feed.action_space != env.single_action_space:
+            self.action_space = batch_space(feed.action_space, rows)
         for index, member in enumerate(getattr(inner, "envs", ())):
             bus.emit(SubEnvironmentCreated(env_index=index, sub_environment=member, source=source))
 
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        stream, memory = self._stream, self._memory
-        stream.check_open()
+        feed, memory = self._feed, self._memory
+        feed.check_open()
         mask = self._checked_mask(options)
         self._drain(mask)
         slots = np.arange(self.num_envs) if mask is None else mask.nonzero()[0]
-        stream.bus.emit(EnvReset(slots=slots, source=stream.source))
+        feed.bus.emit(EnvReset(slots=slots, source=feed.source))
         # A copy of the options, as gymnasium takes the mask out of the dict that it is given.
         raw, info = self.env.reset(seed=seed, options=options and dict(options))
         self._in_flight = self.num_envs - len(self.first)
@@ -96,14 +96,14 @@ class BusVectorEnv(VectorWrapper):
         if mask is not None:
             memory["due"], self.first = memory["due"] & ~mask, mask.copy()
             taken = take_rows(raw, slots), slots, take_info(info, slots, len(mask))
-            event = stream.bus.emit(EnvStep.start(*taken, stream.source))
+            event = feed.bus.emit(EnvStep.start(*taken, feed.source))
             return self._remember(raw, with_rows(memory["obs"], slots, event.obs)), info
         memory["due"] = np.full(self.num_envs, self._by_env_id)
         self.first = np.ones(len(self.first), bool)
         if self._by_env_id:
             self._slots = np.array(info["env_id"])
             memory["due"][self._slots] = False
-        event = stream.bus.emit(EnvStep.start(raw, self._slots, info, stream.source))
+        event = feed.bus.emit(EnvStep.start(raw, self._slots, info, feed.source))
         return self._remember(raw, event.obs), info
 
     def step(self, actions: Any, extras: dict[str, Any] | None = None) -> Step:
@@ -127,7 +127,7 @@ class BusVectorEnv(VectorWrapper):
 
     def close(self, **kwargs: Any) -> None:
         try:
-            self._stream.close()
+            self._feed.close()
         finally:
             self.env.close(**kwargs)
 
@@ -141,7 +141,7 @@ class BusVectorEnv(VectorWrapper):
         """Emit nothing from the garbage collector. The environment closes itself."""
 
     def _before(self, actions: Any, extras: dict[str, Any] | None) -> Any:
-        stream, due = self._stream, self._memory["due"]
+        feed, due = self._feed, self._memory["due"]
         if due is None:
             raise ResetNeeded("no episode is running: call reset before step")
         if self._in_flight == self.num_envs:
@@ -152,14 +152,14 @@ class BusVectorEnv(VectorWrapper):
                 f"slots {due.nonzero()[0].tolist()} have ended and autoreset is disabled: "
                 "call reset(options={'reset_mask': ...}) first"
             )
-        sent = stream.act(actions, extras, self._slots)
+        sent = feed.act(actions, extras, self._slots)
         if any_due and self.autoreset_mode is _NEXT_STEP:
-            stream.announce_reset(due, self._slots)
+            feed.announce_reset(due, self._slots)
         self._sent = self._by_slot((sent, actions)) if self._by_env_id else (sent, actions)
         return sent
 
     def _after(self, result: Step) -> Step:
-        stream, memory = self._stream, self._memory
+        feed, memory = self._feed, self._memory
         raw, reward, terminated, truncated, info = result
         raw = raw.copy("K") if type(raw) is np.ndarray else copy_arrays(raw)
         first, sent, slots = memory["due"], self._sent, None
@@ -193,22 +193,22 @@ class BusVectorEnv(VectorWrapper):
             policy_action=sent[1],
             info=self._finals.last_info(info, done) if restarts else info,
             slots=slots,
-            source=stream.source,
+            source=feed.source,
         )
         if not restarts:
-            stream.bus.emit(event)
+            feed.bus.emit(event)
             return self._remember(raw, event.obs), event.reward, terminated, truncated, info
         rows = done.nonzero()[0]
         start = EnvStep.start(
             take_rows(raw, rows),
             rows if slots is None else slots[rows],
             self._finals.first_info(info, rows, len(done)),
-            stream.source,
+            feed.source,
         )
         try:
-            stream.bus.emit(event)
+            feed.bus.emit(event)
         finally:  # the environment has begun new episodes, whatever a handler raised
-            stream.bus.emit(start)
+            feed.bus.emit(start)
         obs = raw
         if event.obs is not event.raw_obs:
             obs = with_rows(event.obs, rows, start.obs)

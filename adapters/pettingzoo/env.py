@@ -11,8 +11,8 @@ from gymnasium import Space
 from gymnasium.error import ResetNeeded
 from pettingzoo.utils import BaseParallelWrapper  # type: ignore[import-untyped]
 
+from rlbus.adapters.feed import Feed, attached_pipelines
 from rlbus.adapters.pettingzoo.agents import Agents, join_rows
-from rlbus.adapters.stream import Stream, attached_pipelines
 from rlbus.connectors import Pipeline
 from rlbus.connectors.spaces.layout import add_row_axis
 from rlbus.events import Bus, EnvReset, EnvStep
@@ -38,7 +38,7 @@ class _Row:
     policy_action: Any = None
 
 
-class _GameStream(Stream):
+class _GameFeed(Feed):
     """Lets the wrapper emit what it owes before the episodes are aborted, whoever closes it."""
 
     before_close: Callable[[], None] | None = None
@@ -59,7 +59,7 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
     ) -> None:
         super().__init__(env)
         possible = getattr(env, "possible_agents", ())
-        self._stream = _GameStream(
+        self._feed = _GameFeed(
             bus,
             pipeline,
             env=env,
@@ -72,8 +72,8 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
             # the reward that it got on joining. `left` is the set of those who left this game.
             memory={"seats": {}, "left": {}},
         )
-        self._stream.before_close = self._leave_game
-        self._memory = self._stream.memory
+        self._feed.before_close = self._leave_game
+        self._memory = self._feed.memory
         pipelines = attached_pipelines(bus, source)
         self._has_pipeline = bool(pipelines)
         self._agents = Agents(env, pipelines)
@@ -96,11 +96,11 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
     def reset(
         self, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[ByAgent, ByAgent]:
-        self._stream.check_open()
+        self._feed.check_open()
         try:
             self._leave_game()
         finally:
-            self._stream.bus.emit(EnvReset(source=self._stream.source))
+            self._feed.bus.emit(EnvReset(source=self._feed.source))
         obs, infos = self.env.reset(seed=seed, options=options)
         self._agents.forget_game()
         rows = self._first_rows(list(self.env.agents), obs, infos)
@@ -135,7 +135,7 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
 
     def close(self) -> None:
         try:
-            self._stream.close()
+            self._feed.close()
         finally:
             self.env.close()
 
@@ -167,7 +167,7 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
         sent, acted = dict(actions), {}
         for agents, chosen, others in batches:
             slots = [seats[agent]["slot"] for agent in agents]
-            given = self._stream.act(chosen, others, slots, agents)
+            given = self._feed.act(chosen, others, slots, agents)
             for row, agent in enumerate(agents):
                 acted[agent] = take_rows(given, [row]), take_rows(chosen, [row])
                 if given is not chosen:
@@ -258,7 +258,7 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
             agent_ids=agents,
             env_steps=0,
             game_over=False,
-            source=self._stream.source,
+            source=self._feed.source,
         )
 
     def _seat(self, rows: list[_Row], rewards: ByAgent) -> None:
@@ -288,7 +288,7 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
         error = None
         for event in events:
             try:
-                self._stream.bus.emit(event)
+                self._feed.bus.emit(event)
             except BaseException as another:
                 error = first_of(error, another)
         if error is not None:

@@ -4,10 +4,27 @@ from rlbus.events.bus.bus import Bus
 from rlbus.events.bus.clock import Clock, Every
 from rlbus.events.bus.hooks import HandlerGroup, StreamHandler, hooks_of
 from rlbus.events.bus.profile import Profile
+from rlbus.events.bus.protocols import Handler, Stateful
 from rlbus.events.bus.subscription import Priority, Subscription
 from rlbus.events.episodes.episode import Episode
 from rlbus.events.episodes.tracker import EpisodeTracker
 from rlbus.events.types.base import Event, event_classes, event_name
+from rlbus.events.types.episode import (
+    EpisodeAborted,
+    EpisodeCreated,
+    EpisodeEnd,
+    EpisodeEvent,
+    EpisodeStart,
+    EpisodeStep,
+)
+from rlbus.events.types.learning import (
+    LearnEnd,
+    LearningEvent,
+    LearnOnBatch,
+    PostprocessTrajectory,
+    SampleEnd,
+    SampleStart,
+)
 from rlbus.events.types.run import (
     AlgorithmEnd,
     AlgorithmEvent,
@@ -17,29 +34,17 @@ from rlbus.events.types.run import (
     CreatePolicy,
     EnvironmentCreated,
     EnvRunnersRecreated,
-    EpisodeAborted,
-    EpisodeCreated,
-    EpisodeEnd,
-    EpisodeEvent,
-    EpisodeStart,
-    EpisodeStep,
     EvaluateEnd,
     EvaluateOfflineEnd,
     EvaluateOfflineStart,
     EvaluateStart,
     HandlerFailed,
-    LearnEnd,
-    LearningEvent,
-    LearnOnBatch,
     OfflineEvalRunnersRecreated,
-    PostprocessTrajectory,
-    SampleEnd,
-    SampleStart,
     SubEnvironmentCreated,
     TrainResult,
     WorkersRecreated,
 )
-from rlbus.events.types.step import EnvAction, EnvReset, EnvStep, StepEvent
+from rlbus.events.types.step import EnvAction, EnvReset, EnvStep, EpisodesEnded, StepEvent
 
 __all__ = [
     "AlgorithmEnd",
@@ -63,12 +68,14 @@ __all__ = [
     "EpisodeStart",
     "EpisodeStep",
     "EpisodeTracker",
+    "EpisodesEnded",
     "EvaluateEnd",
     "EvaluateOfflineEnd",
     "EvaluateOfflineStart",
     "EvaluateStart",
     "Event",
     "Every",
+    "Handler",
     "HandlerFailed",
     "HandlerGroup",
     "LearnEnd",
@@ -80,6 +87,7 @@ __all__ = [
     "Profile",
     "SampleEnd",
     "SampleStart",
+    "Stateful",
     "StepEvent",
     "StreamHandler",
     "SubEnvironmentCreated",

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-StrPath = str | os.PathLike[str]
+from rlbus.utils.types import StrPath
 
 
 def sync(path: StrPath) -> None:

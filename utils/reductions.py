@@ -1,12 +1,13 @@
 """The running summary of one logged key."""
 
 import math
-import numbers
 from collections import deque
 from collections.abc import Iterable
 from typing import Any, Literal, get_args
 
 import numpy as np
+
+from rlbus.utils.checks import as_number, check_count
 
 Reduction = Literal[
     "ema", "mean", "min", "max", "sum", "lifetime_sum", "item", "item_series", "percentiles"
@@ -17,25 +18,6 @@ MAX_SERIES = 100_000
 
 _SERIES = ("item_series", "percentiles")
 _PERCENTILES = (0, 50, 75, 90, 95, 99, 100)
-
-
-def as_number(value: Any) -> float | None:
-    """Return a number, or a one-element array or tensor, as a Python number; otherwise `None`."""
-    if type(value) is float or type(value) is int:
-        return value
-    shape = getattr(value, "shape", None)
-    if isinstance(shape, tuple) and math.prod(shape) == 1 and hasattr(value, "item"):
-        value = value.item()
-    if isinstance(value, numbers.Integral):
-        return int(value)
-    return float(value) if isinstance(value, numbers.Real) else None
-
-
-def check_count(name: str, value: Any, least: int = 1) -> int:
-    """Return a whole-number setting as an `int`, or say what is wrong with it."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, found {value!r}")
-    return int(value)
 
 
 class Summary:

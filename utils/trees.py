@@ -1,72 +1,140 @@
-"""Nested values: dicts and tuples whose leaves are arrays."""
+"""Nested values. A `branch` rule says which nodes are opened; all others are leaves.
 
-from collections.abc import Callable, Iterator, Sequence
+In a batch, every leaf has a row for each slot. A list, or an array of objects, is a leaf whose
+items are the rows.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from rlbus.utils.types import Tree
 
-def map_leaves(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
-    """Apply `fn` to the matching leaves of trees of one structure.
+Rule = Callable[[Any], bool]
+Path = tuple[Any, ...]
+
+
+def is_mapping(node: Any) -> bool:
+    """Open mappings alone, as in a result."""
+    return isinstance(node, Mapping)
+
+
+def is_nest(node: Any) -> bool:
+    """Open mappings and tuples, as in an observation."""
+    return isinstance(node, (dict, tuple, Mapping))
+
+
+def is_container(node: Any) -> bool:
+    """Open lists too."""
+    return isinstance(node, (dict, tuple, list, Mapping))
+
+
+def is_batch(node: Any) -> bool:
+    """As `is_nest`, but gymnasium batches Text as a tuple of strings, and that is a leaf."""
+    if isinstance(node, tuple):
+        return not (node and isinstance(node[0], str))
+    return is_mapping(node)
+
+
+def is_state(node: Any) -> bool:
+    """As `is_nest`, and a list of arrays stands for a tuple, as in many recurrent states."""
+    if isinstance(node, list):
+        return any(getattr(item, "shape", ()) for item in node)
+    return is_nest(node)
+
+
+def map_leaves(fn: Callable[..., Any], tree: Tree, *others: Tree, branch: Rule = is_nest) -> Tree:
+    """Apply `fn` to the matching leaves of trees of one structure. Mappings come out as dicts.
 
     >>> map_leaves(max, {"a": (1, 5)}, {"a": (3, 2)})
     {'a': (3, 5)}
     """
-    if isinstance(tree, dict):
-        return {key: map_leaves(fn, sub, *(o[key] for o in others)) for key, sub in tree.items()}
-    if isinstance(tree, tuple):
-        return tuple(map_leaves(fn, *subs) for subs in zip(tree, *others, strict=True))
-    return fn(tree, *others)
+    if isinstance(tree, np.ndarray) or not branch(tree):
+        return fn(tree, *others)
+    if not isinstance(tree, tuple | list):
+        return {
+            key: map_leaves(fn, sub, *(other[key] for other in others), branch=branch)
+            for key, sub in tree.items()
+        }
+    items = [map_leaves(fn, *subs, branch=branch) for subs in zip(tree, *others, strict=True)]
+    if isinstance(tree, list) and branch is not is_state:
+        return items
+    return getattr(tree, "_make", tuple)(items)  # a named tuple keeps its class
 
 
-def leaves(tree: Any) -> Iterator[Any]:
+def leaves_with_paths(tree: Tree, branch: Rule = is_nest) -> Iterator[tuple[Path, Any]]:
+    """Yield each leaf with the keys that lead to it. A branch inside itself is passed over."""
+    return _walk(tree, branch, (), ())
+
+
+def _walk(tree: Tree, branch: Rule, path: Path, above: Path) -> Iterator[tuple[Path, Any]]:
+    if not branch(tree):
+        yield path, tree
+    elif id(tree) not in above:
+        items: Iterable[Any] = enumerate(tree) if isinstance(tree, tuple | list) else tree.items()
+        for key, sub in items:
+            yield from _walk(sub, branch, (*path, key), (*above, id(tree)))
+
+
+def leaves(tree: Tree, branch: Rule = is_nest) -> Iterator[Any]:
     """Yield the leaves in the tree's own order."""
-    if isinstance(tree, dict | tuple):
-        for sub in tree.values() if isinstance(tree, dict) else tree:
-            yield from leaves(sub)
-    else:
-        yield tree
-
-
-def copy_arrays(tree: Any) -> Any:
-    """Copy the containers and arrays, so that whoever reuses a buffer cannot change the result."""
     if isinstance(tree, np.ndarray):
-        return tree.copy()
-    if isinstance(tree, dict):
-        return {key: copy_arrays(sub) for key, sub in tree.items()}
-    if type(tree) in (tuple, list):
-        return type(tree)(map(copy_arrays, tree))
-    return tree
+        return iter((tree,))
+    return (leaf for _, leaf in leaves_with_paths(tree, branch))
 
 
-def take_rows(batch: Any, rows: Any) -> Any:
+def flat_items(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the leaves of a nested dict, under names such as `"a/b"`."""
+    for path, leaf in leaves_with_paths(values, is_mapping):
+        yield prefix + "/".join(map(format, path)), leaf
+
+
+def copy_arrays(tree: Tree) -> Tree:
+    """Copy the containers and arrays, so that whoever reuses a buffer cannot change the result."""
+    return map_leaves(_copied, tree, branch=is_container)
+
+
+def _copied(leaf: Any) -> Any:
+    return leaf.copy("K") if isinstance(leaf, np.ndarray) else leaf
+
+
+def count_rows(batch: Tree) -> int:
+    """Return the length of a batch's first axis."""
+    leaf = next(leaves(batch, is_batch), batch)
+    try:
+        return len(leaf)
+    except TypeError:
+        raise ValueError(f"expected a batch with a row per slot, found {leaf!r}") from None
+
+
+def take_rows(batch: Tree, rows: Any) -> Tree:
     """Index the first axis of every leaf, by one row or an array of rows. `None` stays `None`."""
-    if isinstance(batch, np.ndarray):
-        return batch[rows]
-    if batch is None:
-        return None
-    if isinstance(batch, dict):
-        return {key: take_rows(sub, rows) for key, sub in batch.items()}
-    if isinstance(batch, tuple) and not (batch and isinstance(batch[0], str)):
-        return tuple(take_rows(sub, rows) for sub in batch)
-    # A list, a tensor, or the tuple of strings that gymnasium makes of a batch of Text.
-    return batch[rows] if np.ndim(rows) == 0 else [batch[row] for row in rows]
+
+    def take(leaf: Any) -> Any:
+        if leaf is None:
+            return None
+        if isinstance(leaf, np.ndarray) or np.ndim(rows) == 0:
+            return leaf[rows]
+        return [leaf[row] for row in rows]
+
+    return map_leaves(take, batch, branch=is_batch)
 
 
-def stack_rows(rows: Sequence[Any]) -> Any:
+def stack_rows(rows: Sequence[Tree]) -> Tree:
     """Join single values into a batch, in new arrays."""
     return map_leaves(lambda *values: np.array(values), *rows)
 
 
-def with_rows(batch: Any, rows: Any, values: Any) -> Any:
+def with_rows(batch: Tree, rows: Any, values: Tree) -> Tree:
     """Return a copy of the batch in which these rows hold `values`."""
-    if isinstance(batch, dict):
-        return {key: with_rows(sub, rows, values[key]) for key, sub in batch.items()}
-    if isinstance(batch, np.ndarray):
-        batch = batch.copy()
-        batch[rows] = values
-        return batch
-    if isinstance(batch, tuple) and not isinstance(batch[0], str):
-        return tuple(with_rows(sub, rows, part) for sub, part in zip(batch, values, strict=True))
-    replaced = dict(zip(rows, values, strict=True))
-    return type(batch)(replaced.get(row, old) for row, old in enumerate(batch))
+
+    def put(leaf: Any, new: Any) -> Any:
+        if isinstance(leaf, np.ndarray):
+            leaf = leaf.copy()
+            leaf[rows] = new
+            return leaf
+        replaced = dict(zip(rows, new, strict=True))
+        return type(leaf)(replaced.get(row, old) for row, old in enumerate(leaf))
+
+    return map_leaves(put, batch, values, branch=is_batch)

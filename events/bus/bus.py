@@ -1,6 +1,7 @@
 """The bus: who is subscribed, and the run that they take part in."""
 
 import functools
+import secrets
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -50,7 +51,22 @@ class Bus(Dispatcher):
         self.run_name: str | None = None
         """The name of the run under way, or `None` outside `bus.run`."""
         self.stop_reason: str | None = None
+        self.rank = 0
+        self._run_id, self._id_is_used = secrets.token_hex(8), False
         self._added: list[_Added] = []
+
+    @property
+    def run_id(self) -> str:
+        """The run's identity. A restore sets it, and otherwise each `bus.run` has its own."""
+        return self._run_id
+
+    @run_id.setter
+    def run_id(self, run_id: str) -> None:
+        self._run_id, self._id_is_used = run_id, False
+
+    def needs(self, event_class: type[Event], source: str = "train") -> bool:
+        """As `hears`, leaving out the passive hooks."""
+        return self.hears(event_class, source)
 
     def subscribe(
         self,
@@ -160,6 +176,8 @@ class Bus(Dispatcher):
             if self.run_name is not None:
                 raise RuntimeError(f"run {self.run_name!r} is under way; runs do not nest")
             self.run_name, self.stop_reason = str(name), None
+            if self._id_is_used:
+                self._run_id = secrets.token_hex(8)
         try:
             try:
                 self.emit(AlgorithmInit(name=name, config=config))
@@ -178,7 +196,7 @@ class Bus(Dispatcher):
                 )
             )
         finally:
-            self.run_name = None
+            self.run_name, self._id_is_used = None, True
 
     def close(self) -> None:
         """Close the added handlers, all of them even if one raises. Then the bus emits no more."""

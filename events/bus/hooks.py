@@ -4,12 +4,14 @@ import difflib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from rlbus.events.types.base import Event, event_classes
 
 if TYPE_CHECKING:
     from rlbus.events.bus.bus import Bus
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class HandlerGroup:
@@ -33,7 +35,8 @@ class StreamHandler:
     source: str = "train"
     """The source that it is, or was last, attached to."""
 
-    _bus: "Bus | None" = None
+    bound_bus: "Bus | None" = None
+    """The bus that it is on now."""
 
     @property
     def outlives_subscription(self) -> bool:
@@ -41,10 +44,39 @@ class StreamHandler:
         return False
 
     def _bind(self, bus: "Bus", source: str) -> None:
-        self._bus, self.source = bus, source
+        self.bind(bus, source)
 
     def _unbind(self) -> None:
-        self._bus = None
+        self.unbind()
+
+    @property
+    def _bus(self) -> "Bus | None":
+        return self.bound_bus
+
+    def bind(self, bus: "Bus", source: str) -> None:
+        """Called by `bus.add`, before `attach`. An override may raise to refuse that source."""
+        self.bound_bus, self.source = bus, source
+
+    def unbind(self) -> None:
+        """Called once its subscription is cancelled, before `detach`."""
+        self.bound_bus = None
+
+
+def local_only(hook: F) -> F:
+    """Make a hook method pass over the events that were relayed from another process."""
+
+    @functools.wraps(hook)
+    def unless_relayed(self: object, event: Event) -> None:
+        if event.runner is None:
+            hook(self, event)
+
+    return cast(F, unless_relayed)
+
+
+def passive(hook: F) -> F:
+    """Mark a hook that hears its events when they are emitted, but does not need them built."""
+    vars(hook)["is_passive"] = True
+    return hook
 
 
 def hooks_of(handler: Any) -> dict[type[Event], Callable[..., Any]]:

@@ -13,7 +13,7 @@ from rlbus.events.bus.subscription import Priority
 from rlbus.events.episodes.episode import Episode, new_id
 from rlbus.events.episodes.ledger import Ledger
 from rlbus.events.episodes.stores import EMPTY, Record
-from rlbus.events.types.run import (
+from rlbus.events.types.episode import (
     EpisodeAborted,
     EpisodeCreated,
     EpisodeEnd,

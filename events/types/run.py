@@ -1,4 +1,4 @@
-"""Algorithm, episode and learning events. Where RLlib has the hook, fields follow its arguments."""
+"""Events about a whole run. Where RLlib has the hook, fields follow its arguments."""
 
 from collections.abc import Hashable, Sequence
 from pathlib import Path
@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 from attrs import Factory, define
 
-from rlbus.events.episodes.episode import Episode
 from rlbus.events.types.base import Event
 
 Status = Literal["completed", "stopped", "failed", "interrupted"]
@@ -63,6 +62,7 @@ class EvaluateEnd(AlgorithmEvent):
     """An evaluation is over."""
 
     evaluation_metrics: dict[str, Any] = Factory(dict)
+    video: str | Path | None = None
 
 
 @define(kw_only=True, eq=False)
@@ -150,103 +150,3 @@ class OfflineEvalRunnersRecreated(AlgorithmEvent):
 
     offline_eval_runner_indices: Sequence[int] = ()
     offline_eval_runner_group: Any = None
-
-
-@define(kw_only=True, eq=False)
-class EpisodeEvent(Event):
-    """Base of the events about one episode. `env_index` is its slot."""
-
-    episode: Episode
-    env_index: int = 0
-    env: Any = None
-    env_runner: Any = None
-    metrics_logger: Any = None
-    rl_module: Any = None
-
-
-@define(kw_only=True, eq=False)
-class EpisodeCreated(EpisodeEvent):
-    """An empty episode exists."""
-
-
-@define(kw_only=True, eq=False)
-class EpisodeStart(EpisodeEvent):
-    """The episode has its first observation."""
-
-
-@define(kw_only=True, eq=False)
-class EpisodeStep(EpisodeEvent):
-    """One transition: one row of an `EnvStep`."""
-
-    obs: Any = None
-    action: Any = None
-    reward: float = 0.0
-    raw_obs: Any = Factory(lambda self: self.obs, takes_self=True)
-    raw_reward: float = Factory(lambda self: self.reward, takes_self=True)
-    policy_action: Any = None
-
-
-@define(kw_only=True, eq=False)
-class EpisodeEnd(EpisodeEvent):
-    """The episode terminated or was truncated.
-
-    The last agent to end in a multi-agent game also carries the game's return, summed over its
-    agents, and its length in environment steps.
-    """
-
-    game_return: float | None = None
-    game_length: int | None = None
-
-
-@define(kw_only=True, eq=False)
-class EpisodeAborted(EpisodeEvent):
-    """The environment was reset, closed or lost in the middle of the episode."""
-
-
-@define(kw_only=True, eq=False)
-class LearningEvent(Event):
-    """Base of the events about sampling and learning."""
-
-    metrics_logger: Any = None
-
-
-@define(kw_only=True, eq=False)
-class SampleStart(LearningEvent):
-    """A sampling round begins."""
-
-
-@define(kw_only=True, eq=False)
-class SampleEnd(LearningEvent):
-    """A sampling round is over."""
-
-    samples: Any = None
-    env_runner: Any = None
-
-
-@define(kw_only=True, eq=False)
-class PostprocessTrajectory(LearningEvent):
-    """A dict of time-major `(T, slots, ...)` arrays, to which connectors add columns."""
-
-    postprocessed_batch: dict[str, Any]
-    agent_id: Hashable = None
-    policy_id: Hashable = None
-    episode: Any = None
-    policies: Any = None
-    original_batches: Any = None
-    worker: Any = None
-
-
-@define(kw_only=True, eq=False)
-class LearnOnBatch(LearningEvent):
-    """An update begins. Handlers may add to `result`."""
-
-    train_batch: Any = None
-    result: dict[str, Any] = Factory(dict)
-    policy: Any = None
-
-
-@define(kw_only=True, eq=False)
-class LearnEnd(LearningEvent):
-    """An update is over."""
-
-    metrics: dict[str, Any] = Factory(dict)

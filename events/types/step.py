@@ -10,28 +10,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from rlbus.events.types.base import Event
 from rlbus.events.types.infos import info_row
+from rlbus.utils.trees import count_rows
+from rlbus.utils.types import Flags, Slots
 
 MAX_SLOTS = 2**20
 """Slots number from 0, and per-slot state is as long as the highest: this keeps a typo cheap."""
 
 # Hot paths ask `1 in flags.tobytes()`: on short arrays it costs a twentieth of `flags.any()`.
-Flags = NDArray[np.bool_]
-Slots = NDArray[np.intp]
-
 _BOOL = np.dtype(bool)
-
-
-def count_rows(batch: Any) -> int:
-    """Return the length of a batch's first axis."""
-    while isinstance(batch, dict | tuple) and batch:
-        first = next(iter(batch.values() if isinstance(batch, dict) else batch))
-        if isinstance(first, str):
-            break
-        batch = first
-    try:
-        return len(batch)
-    except TypeError:
-        raise ValueError(f"expected a batch with a row per slot, found {batch!r}") from None
 
 
 def _checked_slots(slots: Any) -> Slots:
@@ -221,3 +207,19 @@ class EnvStep(StepEvent):
     def info_for(self, row: int) -> dict[Any, Any]:
         """Return one row's info as a plain dict, without masks or filler."""
         return info_row(self.info, row, len(self.first))
+
+
+@define(kw_only=True, eq=False)
+class EpisodesEnded(StepEvent):
+    """Every episode that ended on one step, a row each. It follows that step's `EpisodeEnd`s."""
+
+    slots: Any
+    returns: Any
+    lengths: Any
+    terminated: Any
+    truncated: Any
+    announced: Any = Factory(lambda self: np.zeros(len(self.slots), bool), takes_self=True)
+    agent_ids: Sequence[Hashable] | None = None
+    policy_ids: Sequence[Hashable] | None = None
+    game_return: float | None = None
+    game_length: int | None = None

@@ -1,0 +1,62 @@
+"""What the bus and checkpoints ask of a handler, beside its `on_<event>` hooks."""
+
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Protocol, TypeGuard, cast
+
+from rlbus.utils.types import State
+
+if TYPE_CHECKING:
+    from rlbus.events.bus.bus import Bus
+
+
+class Handler(Protocol):
+    """A handler's life on a bus. A handler defines only those of the three that it needs."""
+
+    def attach(self, bus: "Bus") -> None:
+        """Called by `bus.add`, before the hooks are subscribed."""
+
+    def detach(self, bus: "Bus") -> None:
+        """Called once its last subscription to that bus is cancelled."""
+
+    def close(self) -> None:
+        """Called by `bus.close`, while the bus can still emit."""
+
+
+class Stateful(Protocol):
+    """A handler whose state checkpoints keep, under its class's name.
+
+    An attribute `state_key` tells two handlers of one class apart.
+    """
+
+    def state_dict(self) -> State:
+        """Return the state as numbers, text, bytes, arrays and containers of those."""
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take back what `state_dict` gave, or raise and change nothing."""
+
+
+def _nothing(*args: object) -> None:
+    pass
+
+
+def lifecycle_of(handler: object) -> Handler:
+    """Return the whole `Handler` protocol of any object: what it leaves out does nothing."""
+    methods = {name: getattr(handler, name, None) for name in ("attach", "detach", "close")}
+    whole = {name: method if callable(method) else _nothing for name, method in methods.items()}
+    return cast(Handler, SimpleNamespace(**whole))
+
+
+def has_lifecycle(handler: object) -> bool:
+    """Tell whether an object has any part of the `Handler` protocol."""
+    return any(method is not _nothing for method in vars(lifecycle_of(handler)).values())
+
+
+def has_state(handler: object) -> TypeGuard[Stateful]:
+    """Tell whether an object offers its state. One that cannot load it again is still counted."""
+    return callable(getattr(handler, "state_dict", None))
+
+
+def state_key_of(handler: object) -> object:
+    """Return a handler's `state_key`, or `None`."""
+    return getattr(handler, "state_key", None)

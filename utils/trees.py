@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from rlbus.utils import arrays
 from rlbus.utils.types import Tree
 
 Rule = Callable[[Any], bool]
@@ -91,20 +92,30 @@ def flat_items(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[st
 
 
 def copy_arrays(tree: Tree) -> Tree:
-    """Copy the containers and arrays, so that whoever reuses a buffer cannot change the result."""
+    """Copy the containers and arrays, so that whoever reuses a buffer cannot change the result.
+
+    Tensors stay on their device, and leave their autograd graph.
+    """
     return map_leaves(_copied, tree, branch=is_container)
 
 
 def _copied(leaf: Any) -> Any:
-    return leaf.copy("K") if isinstance(leaf, np.ndarray) else leaf
+    if not isinstance(leaf, np.ndarray):
+        return arrays.copy(leaf) if arrays.is_tensor(leaf) else leaf
+    twin = leaf.copy("K")
+    if leaf.dtype.kind == "O":
+        for index, item in enumerate(leaf.flat):
+            if item is not None:
+                twin[np.unravel_index(index, leaf.shape)] = copy_arrays(item)
+    return twin
 
 
 def count_rows(batch: Tree) -> int:
     """Return the length of a batch's first axis."""
-    leaf = next(leaves(batch, is_batch), batch)
+    leaf = batch if arrays.is_array(batch) else next(leaves(batch, is_batch), batch)
     try:
-        return len(leaf)
-    except TypeError:
+        return int(leaf.shape[0]) if arrays.is_array(leaf) else len(leaf)
+    except (TypeError, IndexError):
         raise ValueError(f"expected a batch with a row per slot, found {leaf!r}") from None
 
 
@@ -114,26 +125,24 @@ def take_rows(batch: Tree, rows: Any) -> Tree:
     def take(leaf: Any) -> Any:
         if leaf is None:
             return None
-        if isinstance(leaf, np.ndarray) or np.ndim(rows) == 0:
-            return leaf[rows]
-        return [leaf[row] for row in rows]
+        if arrays.is_array(leaf):
+            return arrays.take(leaf, rows)
+        return leaf[rows] if np.ndim(rows) == 0 else [leaf[row] for row in rows]
 
     return map_leaves(take, batch, branch=is_batch)
 
 
 def stack_rows(rows: Sequence[Tree]) -> Tree:
     """Join single values into a batch, in new arrays."""
-    return map_leaves(lambda *values: np.array(values), *rows)
+    return map_leaves(lambda *values: arrays.stack(values), *rows)
 
 
 def with_rows(batch: Tree, rows: Any, values: Tree) -> Tree:
     """Return a copy of the batch in which these rows hold `values`."""
 
     def put(leaf: Any, new: Any) -> Any:
-        if isinstance(leaf, np.ndarray):
-            leaf = leaf.copy()
-            leaf[rows] = new
-            return leaf
+        if arrays.is_array(leaf):
+            return arrays.with_rows(leaf, rows, new)
         replaced = dict(zip(rows, new, strict=True))
         return type(leaf)(replaced.get(row, old) for row, old in enumerate(leaf))
 

@@ -12,6 +12,7 @@ from attrs import define
 from rlbus.events.bus.clock import Every
 from rlbus.events.bus.dispatch import Dispatcher, first_of
 from rlbus.events.bus.hooks import HandlerGroup, StreamHandler, check_callable, hooks_of, name_of
+from rlbus.events.bus.protocols import Ranks
 from rlbus.events.bus.subscription import (
     Entry,
     OnError,
@@ -52,6 +53,8 @@ class Bus(Dispatcher):
         """The name of the run under way, or `None` outside `bus.run`."""
         self.stop_reason: str | None = None
         self.rank = 0
+        self.ranks: Ranks | None = None
+        self.resumed = False
         self._run_id, self._id_is_used = secrets.token_hex(8), False
         self._added: list[_Added] = []
 
@@ -63,6 +66,7 @@ class Bus(Dispatcher):
     @run_id.setter
     def run_id(self, run_id: str) -> None:
         self._run_id, self._id_is_used = run_id, False
+        self.resumed = True
 
     def needs(self, event_class: type[Event], source: str = "train") -> bool:
         """As `hears`, leaving out the passive hooks."""
@@ -165,7 +169,9 @@ class Bus(Dispatcher):
 
     def request_stop(self, reason: str = "stop requested") -> None:
         """Ask the loop to stop. The first reason is kept. Safe in a signal handler."""
-        if self.stop_reason is None:
+        if self.ranks is not None:
+            self.ranks.defer_stop(str(reason))
+        elif self.stop_reason is None:
             self.stop_reason = str(reason)
 
     @contextmanager
@@ -177,7 +183,7 @@ class Bus(Dispatcher):
                 raise RuntimeError(f"run {self.run_name!r} is under way; runs do not nest")
             self.run_name, self.stop_reason = str(name), None
             if self._id_is_used:
-                self._run_id = secrets.token_hex(8)
+                self._run_id, self.resumed = secrets.token_hex(8), False
         try:
             try:
                 self.emit(AlgorithmInit(name=name, config=config))

@@ -45,6 +45,11 @@ class Clock:
         held = self._held_seconds
         return time.monotonic() - self._zero if held is None else held
 
+    @property
+    def restored(self) -> dict[str, float] | None:
+        """The counts that were last loaded, in a new dict for each load, or `None`."""
+        return self._restored
+
     def advance(self, steps: int = 0, episodes: int = 0, *, agent_steps: int | None = None) -> None:
         """Count work for which no `EnvStep` is emitted. `agent_steps` defaults to `steps`."""
         steps = _checked_count("steps", steps)

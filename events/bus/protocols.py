@@ -1,8 +1,10 @@
 """What the bus and checkpoints ask of a handler, beside its `on_<event>` hooks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Protocol, TypeGuard, cast
+from typing import TYPE_CHECKING, Any, Protocol, TypeGuard, cast, runtime_checkable
 
 from rlbus.utils.types import State
 
@@ -34,6 +36,30 @@ class Stateful(Protocol):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back what `state_dict` gave, or raise and change nothing."""
+
+
+class Ranks(Protocol):
+    """The processes of one distributed run, as `bus.ranks` gives them."""
+
+    def defer_stop(self, reason: str) -> None:
+        """Hold a stop request until all ranks agree: one that left alone would hang the others."""
+
+    def shared(self, find: Callable[[], Path | None]) -> AbstractContextManager[Path | None]:
+        """Give every rank, within the block, the folder that `find` gives on rank 0."""
+
+
+@runtime_checkable
+class Pooled(Protocol):
+    """A handler whose figures are made equal on all ranks."""
+
+    def begin_pooling(self) -> None:
+        """From now on, keep what is new apart."""
+
+    def take_share(self) -> Any:
+        """Return what this rank added since the last merge or load, in a form that pickles."""
+
+    def merge_shares(self, shares: Sequence[Any]) -> None:
+        """Take every rank's share, this one's included, in order of rank."""
 
 
 def _nothing(*args: object) -> None:

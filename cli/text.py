@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from rlbus.traces.analysis.figures import flatten
 from rlbus.traces.analysis.summary import RECENT
-from rlbus.traces.format.encoding import decoded_data
+from rlbus.traces.format.encoding import decoded_data, is_branch
 from rlbus.traces.format.reading import Line
 from rlbus.utils.text import number, printable
+from rlbus.utils.trees import leaves_with_paths
 
 _BARS = "▁▂▃▄▅▆▇█"
 _LISTED = 5
@@ -135,23 +135,17 @@ def timeline_row(line: Line) -> tuple[str, str, str]:
                 data = {**data, field: part.format_map(data[field])}
             except KeyError:  # a user's field of that name
                 continue
-    pairs = (f"{key}={_value(v)}" for key, v in flatten(_compact(data)).items() if v is not None)
+    leaves = leaves_with_paths(data, is_branch)
+    pairs = (f"{'/'.join(path)}={_value(leaf)}" for path, leaf in leaves if leaf is not None)
     where = line["source"] if line["runner"] is None else f"{line['source']}/{line['runner']}"
     clock = f"{datetime.fromtimestamp(line['time']):%H:%M:%S.%f}"[:-3]
     place = f"{clock} {line['step']:>10,}  {printable(where):<7}"
     return place, printable(line["event"]), printable(" ".join(pairs))
 
 
-def _compact(value: Any) -> Any:
-    """Put each large array's summary in a few words."""
-    if not isinstance(value, dict):
-        return value
-    if {"shape", "dtype"} <= value.keys() <= {"shape", "dtype", "min", "max"}:
-        return f"{value['dtype']}{value['shape']}".replace(" ", "")
-    return {key: _compact(sub) for key, sub in value.items()}
-
-
 def _value(value: Any) -> str:
+    if isinstance(value, dict) and not is_branch(value):
+        return f"{value['dtype']}{value['shape']}".replace(" ", "")
     if isinstance(value, list):
         more = f", … {len(value)} in all" if len(value) > 8 else ""
         return f"[{', '.join(map(_value, value[:8]))}{more}]"

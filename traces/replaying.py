@@ -23,10 +23,11 @@ from rlbus.events import (
     event_classes,
 )
 from rlbus.traces.analysis.runs import lines_by_run, read_runs
-from rlbus.traces.format.encoding import decoded_data
-from rlbus.traces.format.lines import layout_of
+from rlbus.traces.format.encoding import decoded_data, is_branch
+from rlbus.traces.format.lines import fields_of
 from rlbus.traces.format.reading import Line, Reader, TraceWarning
-from rlbus.utils.files import StrPath
+from rlbus.utils.trees import map_leaves
+from rlbus.utils.types import StrPath
 
 _ARRAYS = frozenset(
     {"obs", "raw_obs", "action", "policy_action", "extras", "postprocessed_batch", "train_batch"}
@@ -120,11 +121,12 @@ class _Builder:
         raise _Unfit(why)
 
     def _build(self, cls: type[Event], data: dict[str, Any], line: Line) -> Event:
-        layout = layout_of(cls)
-        for name in layout.framework:
+        written = fields_of(cls)
+        for name in written.framework:
             data.pop(name, None)
         if issubclass(cls, StepEvent | EpisodeStep | LearningEvent):
-            data.update({name: _arrays(data[name]) for name in data.keys() & _ARRAYS})
+            arrays = data.keys() & _ARRAYS
+            data.update({name: map_leaves(_array, data[name], branch=is_branch) for name in arrays})
         if issubclass(cls, AlgorithmEnd | HandlerFailed) and data.get("error") is not None:
             data["error"] = _error(data["error"])
         if issubclass(cls, HandlerFailed):
@@ -133,7 +135,7 @@ class _Builder:
                 data["failed_event"] = self.event(failed["event"], failed["data"], line)
             except _Unfit:
                 data["failed_event"] = Event(source=line["source"])
-        if "episode" in layout.optional:
+        if "episode" in written.optional:
             summary = data.pop("episode", None)
             if isinstance(summary, dict) or issubclass(cls, EpisodeEvent):
                 is_last = issubclass(cls, EpisodeEnd | EpisodeAborted | LearningEvent)
@@ -143,7 +145,7 @@ class _Builder:
         event = cls(**arguments, source=line["source"], runner=line["runner"])
         for name in data:
             if not fields[name].init:
-                object.__setattr__(event, name, data[name])
+                object.__setattr__(event, name, data[name])  # a user's event may be frozen
         return event
 
     def _episode(self, summary: Any, is_last: bool) -> Episode:
@@ -171,16 +173,13 @@ class _Builder:
         return episode
 
 
-def _arrays(value: Any) -> Any:
-    if isinstance(value, dict):  # or the summary of a large array, which stays as it is
-        is_summary = {"shape", "dtype"} <= value.keys()
-        return value if is_summary else {key: _arrays(sub) for key, sub in value.items()}
+def _array(value: Any) -> Any:
     if not isinstance(value, list):
         return value
     try:
         array = np.array(value)
     except ValueError:  # a tuple of arrays of different shapes
-        return tuple(map(_arrays, value))
+        return tuple(map_leaves(_array, part, branch=is_branch) for part in value)
     return array if array.dtype.kind in "biuf" else value
 
 

@@ -1,6 +1,5 @@
 """The handler that shows how far a run has come."""
 
-import math
 import sys
 from collections import deque
 from datetime import timedelta
@@ -15,7 +14,9 @@ from rlbus.events import (
     Event,
     Priority,
 )
+from rlbus.events.bus.hooks import local_only
 from rlbus.handlers.callback import Callback
+from rlbus.utils.checks import check_number
 from rlbus.utils.text import number, printable
 
 if TYPE_CHECKING:
@@ -40,8 +41,8 @@ class Progress(Callback):
         interval: float = 30.0,
         file: TextIO | None = None,
     ) -> None:
-        if total_steps is not None and not 0 < total_steps < math.inf:
-            raise ValueError(f"total_steps must be a positive number, found {total_steps!r}")
+        if total_steps is not None:
+            check_number("total_steps", total_steps, above=0, finite=True)
         self.total_steps, self.interval, self._file = total_steps, interval, file
         self._returns: deque[float] = deque(maxlen=100)
         self._bar: rich.progress.Progress | None = None
@@ -52,9 +53,9 @@ class Progress(Callback):
         super().attach(bus)
         self._restart()
 
+    @local_only
     def on_algorithm_init(self, event: AlgorithmInit | CheckpointLoaded) -> None:
-        if event.runner is None:
-            self._restart()
+        self._restart()
 
     on_checkpoint_loaded = on_algorithm_init
 
@@ -72,10 +73,10 @@ class Progress(Callback):
 
     on_env_step = on_train_result = _show_if_due
 
+    @local_only
     def on_algorithm_end(self, event: AlgorithmEnd) -> None:
-        if event.runner is None:
-            self._show(event.status + (f": {event.reason}" if event.reason else ""))
-            self.close()
+        self._show(event.status + (f": {event.reason}" if event.reason else ""))
+        self.close()
 
     def close(self) -> None:
         bar, self._bar = self._bar, None

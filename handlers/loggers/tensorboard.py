@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from rlbus.events import AlgorithmEnd, Bus, Priority, TrainResult
+from rlbus.events.bus.hooks import local_only
 from rlbus.handlers.callback import Callback
 from rlbus.handlers.results import flat_numbers
 from rlbus.utils.extras import needs_extra
-from rlbus.utils.files import StrPath
+from rlbus.utils.types import StrPath
 
 
 class TensorBoard(Callback):
@@ -32,9 +33,8 @@ class TensorBoard(Callback):
         self.logdir.mkdir(parents=True, exist_ok=True)
         super().attach(bus)
 
+    @local_only
     def on_train_result(self, event: TrainResult) -> None:
-        if event.runner is not None:
-            return
         if self._writer is None:
             self._writer = self._open(str(self.logdir))
         clock = self.bus.clock

@@ -10,7 +10,7 @@ from rlbus.events import Bus, EpisodeStep, Event, Priority, StepEvent
 from rlbus.traces.format.encoding import encode
 from rlbus.traces.format.lines import Lines
 from rlbus.traces.format.writing import TraceFile, as_first, checked_path
-from rlbus.utils.files import StrPath
+from rlbus.utils.types import StrPath
 
 
 class Trace:

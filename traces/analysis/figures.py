@@ -1,23 +1,21 @@
 """The figures that a line holds: an episode's return, a result's numbers, a span of work."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from rlbus.traces.format.encoding import decoded_data
 from rlbus.traces.format.reading import Line
+from rlbus.utils.trees import flat_items
 
 PHASES = ("sampling", "learning", "evaluating")
 
-_STARTS = {
+_PHASE_OF = {
     "sample_start": "sampling",
-    "learn_on_batch": "learning",
-    "evaluate_start": "evaluating",
-    "evaluate_offline_start": "evaluating",
-}
-_ENDS = {
     "sample_end": "sampling",
+    "learn_on_batch": "learning",
     "learn_end": "learning",
+    "evaluate_start": "evaluating",
     "evaluate_end": "evaluating",
+    "evaluate_offline_start": "evaluating",
     "evaluate_offline_end": "evaluating",
 }
 
@@ -44,25 +42,17 @@ def flatten(value: Any) -> dict[str, Any]:
     {'a/b': 1, "a/b'": 2}
     """
     flat: dict[str, Any] = {}
-    for name, leaf in _leaves(value, "") if isinstance(value, dict) else ():
+    for name, leaf in flat_items(value) if isinstance(value, dict) else ():
         while name in flat:
             name += "'"
         flat[name] = leaf
     return flat
 
 
-def _leaves(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{key}/")
-        else:
-            yield prefix + key, value
-
-
 class Spans:
     """Pairs the lines that begin and end a phase, for each source and runner."""
 
-    EVENTS = frozenset(_STARTS) | frozenset(_ENDS)
+    EVENTS = frozenset(_PHASE_OF)
 
     def __init__(self) -> None:
         self._open: dict[tuple[str, str, int | None], float] = {}
@@ -70,11 +60,11 @@ class Spans:
     def see(self, line: Line) -> tuple[str, float, float] | None:
         """Take a line of `EVENTS`, and return the phase, start and end of a span that it closes."""
         event, now = line["event"], line["time"]
-        phase = _STARTS.get(event) or _ENDS[event]
+        phase = _PHASE_OF[event]
         key = phase, line["source"], line["runner"]
         if event == "learn_on_batch":  # one update may take many batches
             self._open.setdefault(key, now)
-        elif event in _STARTS:
+        elif event.endswith("_start"):
             self._open[key] = now
         elif (start := self._open.pop(key, None)) is not None:
             return phase, start, max(start, now)

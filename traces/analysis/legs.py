@@ -109,11 +109,10 @@ def read_legs(reader: Reader, *, results: bool = False) -> list[Leg]:
         if event in _COLLECTED:
             scan.collect(leg, number, line)
         # An infinite bound in a config is no sign of trouble.
-        if "non_finite" in line and leg.non_finite is None and event != "algorithm_init":
-            for place, value in line["non_finite"].items():
-                leg.non_finite = {"event": event, "path": place, "value": value}
-                leg.non_finite.update(source=line["source"], step=step, line=number)
-                break
+        if line.get("non_finite") and leg.non_finite is None and event != "algorithm_init":
+            place, value = next(iter(line["non_finite"].items()))
+            leg.non_finite = {"event": event, "path": place, "value": value}
+            leg.non_finite.update(source=line["source"], step=step, line=number)
     if disorder:
         reader.warn(
             f"{reader.path}, line {disorder}: `seq` does not rise, so lines are repeated or two "
@@ -218,8 +217,4 @@ class _Scan:
             leg.evaluations.extend((number, line["step"], mean))
 
 
-_MEAN_KEYS = (
-    "episode_return_mean",
-    "evaluation/episode_return_mean",
-    "env_runners/episode_return_mean",
-)
+_MEAN_KEYS = [f"{part}episode_return_mean" for part in ("", "evaluation/", "env_runners/")]

@@ -50,7 +50,6 @@ def rows_of(table: "array[float] | None", width: int) -> Rows:
 
 def read_runs(reader: Reader, *, results: bool = False) -> list[Run]:
     legs = read_legs(reader, results=results)
-    wanted = {leg.start for leg in legs if leg.inherits}
     saved: dict[tuple[Any, ...], tuple[Run, Leg, float]] = {}
     trained: dict[str | None, Run] = {}
     runs: list[Run] = []
@@ -78,8 +77,7 @@ def read_runs(reader: Reader, *, results: bool = False) -> list[Run]:
         if leg.trained:
             run.tip, trained[run.name] = leg, run
         for line, *clock in map(np.ndarray.tolist, rows_of(leg.checkpoints, 4)):
-            if tuple(clock) in wanted:
-                saved[run.name, *clock] = saved[None, *clock] = run, leg, line
+            saved[run.name, *clock] = saved[None, *clock] = run, leg, line
     for run in runs:
         _undo(run)
     return runs

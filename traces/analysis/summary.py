@@ -108,14 +108,9 @@ def _evaluations(rows: Rows) -> dict[str, Any] | None:
 
 
 def _checkpoints(run: Run) -> dict[str, Any] | None:
-    for leg in reversed(run.legs):
-        if leg.checkpoint_paths:
-            return {
-                "count": sum(len(leg.checkpoint_paths) for leg in run.legs),
-                "last_path": leg.checkpoint_paths[-1],
-                "last_step": int(leg.checkpoints[-3]),
-            }
-    return None
+    paths = [path for leg in run.legs for path in leg.checkpoint_paths]
+    steps = [int(leg.checkpoints[-3]) for leg in run.legs if leg.checkpoints]
+    return {"count": len(paths), "last_path": paths[-1], "last_step": steps[-1]} if paths else None
 
 
 def _resumes(run: Run) -> list[dict[str, Any]]:

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from itertools import chain, islice
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import attrs
 import numpy as np
@@ -27,6 +27,7 @@ SMALL_ARRAY = 64
 _MAX_SCANNED = 2**26  # a range takes a pass over the array
 _MAX_VALUES = 2**15  # more cannot fit in a line, so a walk that meets more gives up
 _MAX_KEY = 200
+_SUMMARY = {"shape", "dtype", "min", "max"}
 
 _dtype_name = functools.lru_cache(maxsize=64)(str)  # NumPy works each out in Python
 
@@ -75,10 +76,13 @@ def encode(line: dict[str, Any]) -> bytes:
 
 def decoded_data(line: Mapping[str, Any]) -> dict[str, Any]:
     """Return a parsed line's `data` with NaN and infinity in the places of their nulls."""
-    data: dict[str, Any] = line["data"]
-    if places := line.get("non_finite"):
-        data = _restored(data, "data", places)
-    return data
+    places = line.get("non_finite")
+    return cast(dict[str, Any], _restored(line["data"], "data", places) if places else line["data"])
+
+
+def is_branch(node: Any) -> bool:
+    """Open the objects of a parsed line, but not the summary of a large array."""
+    return type(node) is dict and not {"shape", "dtype"} <= node.keys() <= _SUMMARY
 
 
 def type_name(value: Any) -> str:
@@ -97,6 +101,13 @@ def _join(path: str, key: str | int) -> str:
     if isinstance(key, str) and ("." in key or "\\" in key):  # or two places could share a path
         key = key.replace("\\", "\\\\").replace(".", "\\.")
     return f"{path}.{key}" if path else str(key)
+
+
+def _str(value: Any) -> str:
+    try:
+        return str(value)
+    except Exception:
+        return type_name(value)
 
 
 def _valid(text: str) -> str:
@@ -163,10 +174,7 @@ class _Walk:
         plain: dict[str, Any] = {}
         taken = {key for key in value if type(key) is str}
         for key, item in value.items():
-            try:
-                whole = key if type(key) is str else str(key)
-            except Exception:
-                whole = type_name(key)
+            whole = _str(key)
             name = _valid(whole[:_MAX_KEY])
             if type(key) is not str or name != key:
                 if name in taken:
@@ -193,8 +201,6 @@ class _Walk:
     def convert(self, value: Any, path: str, depth: int) -> Any:
         if value is None or type(value) is bool:
             return value
-        if isinstance(value, float | np.floating):
-            return self.number(float(value), path)
         if isinstance(value, np.ndarray):
             return self.array(value, path, depth)
         if isinstance(value, str):
@@ -206,7 +212,10 @@ class _Walk:
         if isinstance(value, np.bool_):
             return bool(value)
         if isinstance(value, numbers.Real):
-            return self.number(float(value), path)
+            if math.isfinite(number := float(value)):
+                return number
+            self.non_finite[path] = repr(number)
+            return None
         if isinstance(value, list | tuple | set | frozenset | deque | range):
             return self.nested(value, value, path, depth)
         if (fields := _fields(value)) is not None:
@@ -248,12 +257,6 @@ class _Walk:
             for i, item in enumerate(islice(items, count))
         ]
 
-    def number(self, value: float, path: str) -> float | None:
-        if math.isfinite(value):
-            return value
-        self.non_finite[path] = repr(value)
-        return None
-
     def integer(self, value: int, path: str) -> int | str:
         if -(2**63) <= value < 2**64:
             return value
@@ -285,10 +288,9 @@ class _Walk:
             return self.value(listed, path, depth + (not shape and kind == "O"))
         summary: dict[str, Any] = {"shape": shape, "dtype": _dtype_name(value.dtype)}
         if kind in ("b", "i", "u", "f") and 0 < size <= _MAX_SCANNED:
-            summary.update(min=value.min().item(), max=value.max().item())
+            for end, found in (("min", value.min()), ("max", value.max())):
+                summary[end] = self.value(found.item(), f"{path}.{end}", depth)
         self.spend(len(shape) + 4)
-        for end in summary.keys() & {"min", "max"}:
-            summary[end] = self.value(summary[end], f"{path}.{end}", depth)
         return summary
 
 
@@ -299,13 +301,9 @@ def _fields(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, Mapping):
         return dict(islice(value.items(), _MAX_VALUES))
     if isinstance(value, BaseException):
-        try:
-            message = str(value)
-        except Exception:
-            message = type_name(value)
         return {
             "type": type(value).__name__,
-            "message": message,
+            "message": _str(value),
             "traceback": "".join(traceback.format_exception(value)),
         }
     if isinstance(value, Namespace | SimpleNamespace):

@@ -2,8 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -35,16 +34,16 @@ _FRAMEWORK = frozenset(
 _OPTIONAL = frozenset({"episode", "failed_event", "game_length", "game_return"})
 
 
-class Layout(NamedTuple):
-    """An event class's name in traces, and its fields by how they are written."""
+class Fields(NamedTuple):
+    """An event class's fields, by how they are written."""
 
-    name: str
     plain: tuple[str, ...]
     optional: tuple[str, ...]  # left out when None
     framework: tuple[str, ...]  # likewise, and otherwise only the type is named
 
 
-def _layout(cls: type[Event]) -> Layout:
+@functools.lru_cache(maxsize=512)
+def fields_of(cls: type) -> Fields:
     # A user's own field may be called `policy` or `episode` and hold plain data.
     ours = {
         field.name
@@ -56,15 +55,11 @@ def _layout(cls: type[Event]) -> Layout:
     optional = tuple(name for name in names if name in ours & _OPTIONAL)
     framework = tuple(name for name in names if name in ours & _FRAMEWORK)
     plain = tuple(name for name in names if name not in optional + framework)
-    return Layout(event_name(cls), plain, optional, framework)
+    return Fields(plain, optional, framework)
 
 
-# The cast is for mypy, which takes an event class to be unhashable.
-layout_of = cast(Callable[[type[Event]], Layout], functools.lru_cache(maxsize=512)(_layout))
-
-
-Stamp = tuple[Any, ...]
-"""All of a line but its `data`, as `line_of` takes it: quicker to make than the dict."""
+Stamp = dict[str, Any]
+"""All of a line but its `data`."""
 
 
 class Lines:
@@ -74,74 +69,58 @@ class Lines:
         self.bus = bus
         self._run: str | None = None
         self._seq = -1
-        self._restored = bus.clock._restored
+        self._restored = bus.clock.restored
 
     def line(self, event: Event) -> dict[str, Any]:
         return line_of(self.stamp(event), data_of(event))
 
     def stamp(self, event: Event) -> Stamp:
         """Number the event, and note the time and the clock."""
-        bus, clock, restored = self.bus, self.bus.clock, None
+        bus, clock = self.bus, self.bus.clock
         if bus.run_name is not None:
             self._run = bus.run_name
         elif isinstance(event, AlgorithmInit):
             self._run = str(event.name)
-        # Not every restore emits an event, and a jump of the clock must not pass for training.
-        if clock._restored is not self._restored:
-            self._restored = restored = clock._restored
         self._seq += 1
-        return (
-            type(event),
-            time.time(),
-            self._seq,
-            self._run,
-            event.source,
-            event.runner,
-            clock.steps,
-            clock.episodes,
-            clock.iterations,
-            clock.seconds,
-            clock.agent_steps,
-            restored,
-        )
+        stamp: Stamp = {
+            "event": event_name(type(event)),
+            "time": time.time(),
+            "seq": self._seq,
+            "run": self._run,
+            "source": event.source,
+            "runner": event.runner,
+            "step": clock.steps,
+            "episodes": clock.episodes,
+            "iteration": clock.iterations,
+            "seconds": clock.seconds,
+        }
+        if clock.agent_steps != clock.steps:
+            stamp["agent_steps"] = clock.agent_steps
+        # Not every restore emits an event, and a jump of the clock must not pass for training.
+        if (restored := clock.restored) is not None and restored is not self._restored:
+            self._restored = restored
+            stamp["restored"] = [restored["steps"], restored["episodes"], restored["iterations"]]
+        return stamp
 
 
 def line_of(stamp: Stamp, data: dict[str, Any]) -> dict[str, Any]:
-    cls, now, seq, run, source, runner, steps, episodes, iterations, seconds, rows, restored = stamp
-    line = {
-        "event": layout_of(cls).name,
-        "time": now,
-        "seq": seq,
-        "run": run,
-        "source": source,
-        "runner": runner,
-        "step": steps,
-        "episodes": episodes,
-        "iteration": iterations,
-        "seconds": seconds,
-    }
-    if rows != steps:
-        line["agent_steps"] = rows
-    if restored is not None:
-        line["restored"] = [restored["steps"], restored["episodes"], restored["iterations"]]
-    line["data"] = data
-    return line
+    return {**stamp, "data": data}
 
 
 def data_of(event: Event) -> dict[str, Any]:
     """Return the event's own fields. Their values are neither copied nor encoded."""
-    layout = layout_of(type(event))
+    fields = fields_of(type(event))
     data = {}
-    for name in layout.optional:
+    for name in fields.optional:
         if (value := getattr(event, name, None)) is not None:
             if name == "episode":
                 value = _summary(value)
             elif isinstance(value, Event):
-                value = {"event": layout_of(type(value)).name, "data": data_of(value)}
+                value = {"event": event_name(type(value)), "data": data_of(value)}
             data[name] = value
-    for name in layout.plain:
+    for name in fields.plain:
         data[name] = getattr(event, name, None)
-    for name in layout.framework:
+    for name in fields.framework:
         if (value := getattr(event, name, None)) is not None:
             data[name] = type_name(value)
     return data

@@ -15,7 +15,7 @@ import orjson
 
 from rlbus.events import Event, event_classes
 from rlbus.traces.format.lines import FORMAT
-from rlbus.utils.files import StrPath
+from rlbus.utils.types import StrPath
 
 MAX_BYTES = 2**20
 """The longest line that is read."""
@@ -68,9 +68,8 @@ def _names(events: Any) -> set[str]:
         if isinstance(event, str):
             names.add(event)
         elif isinstance(event, type) and issubclass(event, Event):
-            for name, classes in event_classes().items():
-                if any(issubclass(cls, event) for cls in classes):
-                    names.add(name)
+            known = event_classes().items()
+            names |= {name for name, classes in known for cls in classes if issubclass(cls, event)}
         else:
             raise TypeError(f"expected an event's name or class, found {event!r}")
     return names
@@ -156,8 +155,11 @@ class Reader:
                 held = None
             try:
                 line = _parse(raw)
-                if "format" in line and line["format"] != FORMAT:
-                    self._refuse_format(number, line["format"])
+                if type(version := line.get("format")) is int and version > FORMAT:
+                    raise TraceError(
+                        f"{self.path}, line {number}: the trace has format {version} and this "
+                        f"rlbus reads format {FORMAT}; a newer format needs a newer rlbus"
+                    )
                 _check(line)
             except _Damage as damage:
                 if not damage.maybe_cut:
@@ -180,14 +182,6 @@ class Reader:
             self.warn(
                 f"{self.path}: skipped {self.skipped:,} damaged line(s); {self._first_damage}"
             )
-
-    def _refuse_format(self, number: int, version: Any) -> None:
-        if type(version) is not int or version < FORMAT:
-            raise _Damage("has a `format` that is not a version of rlbus's")
-        raise TraceError(
-            f"{self.path}, line {number}: the trace has format {version} and this rlbus reads "
-            f"format {FORMAT}; a newer format needs a newer rlbus"
-        )
 
     def _was_cut(self, number: int) -> None:
         self.warn(f"{self.path}, line {number}: skipped a line cut short, as by a kill")
@@ -230,6 +224,8 @@ def _parse(raw: bytes) -> Line:
 
 def _check(line: Line) -> None:
     """Refuse what the readers of a line could not rely on."""
+    if line.get("format", FORMAT) != FORMAT:
+        raise _Damage("has a `format` that is not a version of rlbus's")
     try:
         event, time, seq, run, source, runner, step, episodes, iteration, data = _header(line)
     except KeyError as error:

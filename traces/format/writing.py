@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from rlbus.traces.format.lines import FORMAT
-from rlbus.utils.files import StrPath
+from rlbus.utils.types import StrPath
 
 
 def checked_path(path: StrPath) -> Path:

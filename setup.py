@@ -1,11 +1,26 @@
 """Each folder at the top installs as a subpackage of the namespace package `rlbus`."""
 
+import sys
 from pathlib import Path
 
-from setuptools import setup
+import numpy
+from setuptools import Extension, setup
 
 MARKERS = sorted(Path().glob("*/py.typed"))
 FOLDERS = [marker.parent for marker in MARKERS]
+
+# Fused multiply-adds would make results depend on the processor. Without errno and traps, the
+# compiler can use vectors for square roots and comparisons, and no value changes.
+FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
+
+KERNELS = Extension(
+    "rlbus.kernels._compiled",
+    sources=["kernels/_compiled.c"],
+    depends=["kernels/loops.h"],
+    include_dirs=[numpy.get_include()],
+    extra_compile_args=["/std:c11"] if sys.platform == "win32" else FLAGS,
+    optional=True,  # with no compiler the install goes on, and the generic kernels run
+)
 
 setup(
     packages=[
@@ -14,4 +29,5 @@ setup(
         for init in sorted(folder.rglob("__init__.py"))
     ],
     package_dir={f"rlbus.{folder}": str(folder) for folder in FOLDERS},
+    ext_modules=[KERNELS],
 )

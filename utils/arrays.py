@@ -251,6 +251,25 @@ def with_rows(array: Any, rows: Any, values: Any) -> Any:
     return take(xp.concat([detach(array), values]), sources)
 
 
+def put_rows(array: Any, rows: Any, values: Any) -> Any:
+    """Do `with_rows`, but in the array's own memory if it is NumPy's."""
+    if is_tensor(array):
+        return with_rows(array, rows, values)
+    array[rows] = values
+    return array
+
+
+def shifted(array: Any, newest: Any) -> Any:
+    """Return a copy whose last axis but one has lost its first entry, and ends in `newest`."""
+    if is_tensor(array):
+        return namespace(array).concat([array[..., 1:, :], newest], axis=-2)
+    # One flat move is far quicker than a short one for each pixel. What spills is overwritten.
+    flat, step = array.ravel(), array.shape[-1]
+    moved = np.concatenate([flat[step:], flat[:step]]).reshape(array.shape)
+    moved[..., -1:, :] = newest
+    return moved
+
+
 def where_rows(mask: NDArray[np.bool_], chosen: Any, others: Any) -> Any:
     """Return a new array with the rows of `chosen` where the mask is set, and else of `others`.
 

@@ -1,101 +1,117 @@
-"""Collecting the state of everything on a bus, and giving it back: all of it, or none."""
+"""Gathering the state of everything on a bus, and giving it back."""
 
-import copy
-import functools
-import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import Any
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
 
-from rlbus.checkpoints.format import CheckpointError
-from rlbus.events import Bus, EpisodeTracker, StreamHandler
-from rlbus.utils.testing import difference
-
-States = dict[str, list[Any]]
-"""By label or by source, in the order of adding."""
-
-
-def label_of(handler: Any) -> str:
-    """Name a handler's state: its class, and its `state_key` if it has one."""
-    key = getattr(handler, "state_key", None)
-    return type(handler).__name__ + ("" if key is None else f"({key})")
-
-
-class Holders:
-    """The objects on a bus that have state, in three kinds."""
-
-    def __init__(self, bus: Bus, ignored: Collection[Any] = ()) -> None:
-        self.handlers: States = {}
-        self.pipelines: States = {}
-        self.streams: States = {}
-        """By source, the trackers and wrappers. All their state is per slot."""
-        for handler in bus.handlers:
-            if any(handler is one for one in ignored):
-                continue
-            if not hasattr(handler, "state_dict") or getattr(handler, "is_view", False):
-                continue
-            if not hasattr(handler, "load_state_dict"):
-                raise CheckpointError(f"{label_of(handler)} has state_dict but no load_state_dict")
-            if not isinstance(handler, StreamHandler):
-                self.handlers.setdefault(label_of(handler), []).append(handler)
-            else:
-                kind = self.pipelines if handler.outlives_subscription else self.streams
-                kind.setdefault(handler.source, []).append(handler)
-        for streams in self.streams.values():
-            # A tracker emits as it loads, so it goes after whatever might refuse.
-            streams.sort(key=lambda one: (isinstance(one, EpisodeTracker), label_of(one)))
+from rlbus.checkpoints.format import Contents, States
+from rlbus.checkpoints.holders import Holders, Pairs, all_or_none, labels, states_of
+from rlbus.events import (
+    Bus,
+    EnvironmentCreated,
+    EpisodeTracker,
+    Event,
+    LearningEvent,
+    Priority,
+    StepEvent,
+    TrainResult,
+)
+from rlbus.events.bus.hooks import local_only
 
 
-def states_of(holders: States) -> States:
-    return {name: [one.state_dict() for one in group] for name, group in holders.items()}
+class RunState:
+    """The clock, handlers, pipelines and open episodes of one bus."""
 
+    def __init__(self, bus: Bus) -> None:
+        self.bus = bus
+        self.origin, self._with_slots = Path(), False
+        self.waiting_pipelines: States = {}
+        """Restored from `origin`, for a source whose environment does not exist yet."""
+        self._waiting_slots: States = {}
+        self.lookout = ExitStack()
+        self._last_slots: tuple[int, States] = (-1, {})
+        self._had_environment = "train" in Holders(bus).streams
 
-def match_handlers(present: States, saved: States) -> list[tuple[Any, Any]]:
-    def lacking(have: States, want: States) -> list[str]:
-        return sorted(name for name in want if len(have.get(name, ())) < len(want[name]))
+    def gather(self) -> Contents:
+        holders = Holders(self.bus)
+        # What is still waiting goes on into this checkpoint, or pruning would lose it.
+        pipelines: States = {source: [] for source in holders.streams}
+        pipelines |= states_of(holders.pipelines) | self.waiting_pipelines
+        streams, no_slots = self._slot_states(holders)
+        manifest = {
+            "run": self.bus.run_name,
+            "time": time.time(),
+            "clock": self.bus.clock.state_dict(),
+            "handlers": labels(holders.handlers),
+            "pipelines": labels(pipelines),
+            "no_slots": no_slots,
+        }
+        state = {"handlers": states_of(holders.handlers), "pipelines": pipelines}
+        return Contents(manifest, state, streams)
 
-    problems = []
-    if absent := lacking(present, saved):
-        problems.append(f"it has state for {absent}, which must be added before restoring")
-    if extra := lacking(saved, present):
-        problems.append(f"it has no state for {extra}, which can be added after restoring")
-    if problems:
-        raise CheckpointError("; and ".join(problems))
-    for name, (first, *others) in saved.items():
-        if any(difference(first, other) for other in others):
-            warnings.warn(
-                f"several {name} handlers get their states by the order in which they were added; "
-                "give each a state_key attribute to tell them apart",
-                stacklevel=2,
-            )
-    return [pair for name in saved for pair in zip(present[name], saved[name], strict=True)]
+    def restore(
+        self, path: Path, contents: Contents, slots: bool, load_user: Callable[[], None]
+    ) -> None:
+        """Load what has a holder on the bus, and keep the rest for its environment."""
+        manifest, state, streams = contents
+        pipelines, later = dict(state["pipelines"]), dict(streams)
+        with all_or_none(path) as load:
+            holders, pairs = Holders(self.bus), Pairs()
+            handlers = holders.match_handlers(state["handlers"])
+            for source in sorted(holders.pipelines.keys() | holders.streams.keys()):
+                mine = later.pop(source, None) if source in holders.streams else None
+                pairs += holders.match(source, pipelines.pop(source, []), mine)
+            for holder, saved in [(self.bus.clock, manifest["clock"]), *handlers]:
+                load(holder, saved)
+            trackers = [pair for pair in pairs if isinstance(pair[0], EpisodeTracker)]
+            for holder, saved in pairs:
+                if not isinstance(holder, EpisodeTracker):
+                    load(holder, saved, slots=slots)
+            load_user()  # late, as it alone cannot be undone
+            for holder, saved in trackers:
+                load(holder, saved, slots=slots)
+        self.origin, self._with_slots = path, slots
+        self.waiting_pipelines, self._waiting_slots = pipelines, later
+        self._last_slots = (self.bus.clock.steps, streams)
+        self.lookout.close()
+        if pipelines or later:
+            early = Priority.CONNECT + 1
+            looking = self.bus.subscribe(Event, self._look_out, early, exclude=EnvironmentCreated)
+            self.lookout.enter_context(looking)
 
+    def meet_environment(self, source: str) -> None:
+        """Hand a source's pipeline and environment the state that waits for them."""
+        holders = Holders(self.bus)
+        self._had_environment |= "train" in holders.streams
+        with all_or_none(self.origin) as load:
+            waiting = self.waiting_pipelines.get(source), self._waiting_slots.get(source)
+            for holder, saved in holders.match(source, *waiting):
+                load(holder, saved, slots=self._with_slots)
+        self.waiting_pipelines.pop(source, None)
+        self._waiting_slots.pop(source, None)
+        if not self.waiting_pipelines and not self._waiting_slots:
+            self.lookout.close()
 
-def match_source(what: str, source: str, present: States, saved: States) -> list[tuple[Any, Any]]:
-    found, states = present.get(source, []), saved.get(source, [])
-    if len(found) != len(states):
-        raise CheckpointError(
-            f"it has {len(states)} {what} for source {source!r}, and the bus has {len(found)}"
-        )
-    return list(zip(found, states, strict=True))
+    @local_only
+    def _look_out(self, event: Event) -> None:
+        """Serve a loop that adds its pipeline by hand, and announces no environment."""
+        source, is_use = event.source, isinstance(event, LearningEvent | TrainResult)
+        if source in self.waiting_pipelines | self._waiting_slots and (
+            isinstance(event, StepEvent) or (is_use and source in Holders(self.bus).pipelines)
+        ):
+            self.meet_environment(event.source)
 
-
-@contextmanager
-def all_or_none() -> Iterator[Callable[..., None]]:
-    """Give `load(holder, state, **options)`. If the block raises, every load is undone."""
-    with ExitStack() as undo:
-
-        def load(holder: Any, state: Mapping[str, Any], **options: Any) -> None:
-            before = holder.state_dict()
-            if not isinstance(holder, StreamHandler):  # a user's may be its live containers
-                before = copy.deepcopy(before)
-            undo.callback(functools.partial(holder.load_state_dict, before, **options))
-            try:
-                holder.load_state_dict(state, **options)
-            except Exception as error:
-                raise CheckpointError(
-                    f"{label_of(holder)} refused its state ({type(error).__name__}: {error})"
-                ) from error
-
-        yield load
-        undo.pop_all()
+    def _slot_states(self, holders: Holders) -> tuple[States, str | None]:
+        """Return the open episodes by source, or why they cannot be had."""
+        try:
+            streams = states_of(holders.streams)
+        except Exception as error:  # such as custom_data that cannot be copied
+            return {}, f"the open episodes could not be read ({type(error).__name__}: {error})"
+        steps, last = self._last_slots
+        # A wrapper usually closes just before its run ends, with no step since the last result.
+        streams = (last if steps == self.bus.clock.steps else {}) | streams | self._waiting_slots
+        self._last_slots = (self.bus.clock.steps, streams)
+        if self._had_environment and "train" not in streams:
+            return {}, "its environment had been closed"
+        return streams, None

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlbus.checkpoints.format import describe_checkpoint
+from rlbus.checkpoints.directory import describe_checkpoint
 from rlbus.cli.text import date
 from rlbus.connectors import Pipeline
 from rlbus.utils.text import number

@@ -21,12 +21,14 @@ from rlbus.events import (
     StreamHandler,
     TrainResult,
 )
-from rlbus.events.types.step import count_rows
+from rlbus.events.bus.hooks import local_only
+from rlbus.events.bus.protocols import lifecycle_of
 from rlbus.handlers.callback import Callback
 from rlbus.handlers.episode_window import EpisodeWindow
 from rlbus.handlers.metrics import AFTER_USERS
-from rlbus.handlers.results import Additions, as_every, flat_items, refuse_twin, result_gate
-from rlbus.utils.reductions import as_number, check_count
+from rlbus.handlers.results import Additions, OnLiveRun, as_every, refuse_twin, result_gate
+from rlbus.utils.checks import as_number, check_count, check_function
+from rlbus.utils.trees import count_rows, flat_items
 
 if TYPE_CHECKING:
     from rlbus.connectors import Pipeline
@@ -34,7 +36,7 @@ if TYPE_CHECKING:
 SOURCE = "eval"
 
 
-class Evaluate(Callback):
+class Evaluate(Callback, OnLiveRun):
     """On every `every`th result, plays `policy(obs)` and adds figures as `<name>/<figure>`.
 
     Each evaluation has a new `make_env()`, single or vector, reset with `seed`, under the source
@@ -63,18 +65,12 @@ class Evaluate(Callback):
             raise TypeError("Evaluate takes either make_env or batches")
         if make_env is not None and not callable(make_env):
             raise TypeError(f"make_env must be a function that builds one, found {make_env!r}")
-        if not callable(policy):
-            raise TypeError(f"policy must be a function, found {policy!r}")
         if isinstance(batches, Iterator):
             raise TypeError("batches would be used up by one evaluation; pass a list or a function")
         if batches is not None and pipeline is not None:
             raise TypeError("batches go to policy as they are; call pipeline.replay in there")
-        self.make_env, self.policy, self.pipeline, self.batches = (
-            make_env,
-            policy,
-            pipeline,
-            batches,
-        )
+        self.make_env, self.pipeline, self.batches = make_env, pipeline, batches
+        self.policy: Any = check_function("policy", policy)
         self.episodes = check_count("episodes", episodes)
         self.max_steps = check_count("max_steps", max_steps)
         self.every, self.seed, self.name = as_every(every), seed, name
@@ -85,8 +81,9 @@ class Evaluate(Callback):
         super().attach(bus)
         self._is_due = result_gate("Evaluate", self.every, bus.clock)
 
+    @local_only
     def on_train_result(self, event: TrainResult) -> None:
-        if event.source == "train" and event.runner is None:
+        if event.source == "train":
             self._additions.withdraw(event.result)
             if self._is_due():
                 figures = {f"{self.name}/{key}": value for key, value in self.evaluate().items()}
@@ -116,14 +113,11 @@ class Evaluate(Callback):
         view = None if self.pipeline is None else self.pipeline.frozen()
         with ExitStack() as stack:
             raw = make_env()
-            try:
-                env = stack.enter_context(wrap(raw, self.bus, view, source=SOURCE))
-            except BaseException:
-                getattr(raw, "close", lambda: None)()
-                raise
-            shares = _Shares(self.episodes, getattr(env, "num_envs", 1))
-            stack.enter_context(self.bus.add(shares, source=SOURCE))
-            seed = self.seed
+            stack.callback(lifecycle_of(raw).close)
+            env = wrap(raw, self.bus, view, source=SOURCE)
+            stack.pop_all()
+        shares, seed = _Shares(self.episodes, getattr(env, "num_envs", 1)), self.seed
+        with env, self.bus.add(shares, source=SOURCE):
             while any(shares.owed):
                 self._play_from_reset(env, shares, seed)
                 seed = None
@@ -146,10 +140,9 @@ class Evaluate(Callback):
         obs, steps = env.reset(seed=seed)[0], 0
         while shares.playing:
             output = self.policy(obs)
-            if isinstance(output, PolicyOutput):
-                obs, _, terminated, truncated, _ = env.step(output.action, dict(output.extras))
-            else:
-                obs, _, terminated, truncated, _ = env.step(output)
+            has_extras = isinstance(output, PolicyOutput)
+            given = (output.action, dict(output.extras)) if has_extras else (output,)
+            obs, _, terminated, truncated, _ = env.step(*given)
             steps += 1
             if steps >= self.max_steps:
                 shares.cut_at(self.max_steps)
@@ -166,9 +159,8 @@ class Evaluate(Callback):
         weights: dict[str, int] = {}
         for batch in self.batches() if callable(self.batches) else self.batches or ():
             rows, scores = count_rows(batch), self.policy(batch)
-            for key, value in flat_items(
-                scores if isinstance(scores, Mapping) else {"score": scores}
-            ):
+            named = scores if isinstance(scores, Mapping) else {"score": scores}
+            for key, value in flat_items(named):
                 number = as_number(value)
                 if number is None:
                     raise TypeError(f"Evaluate: {key!r} must be one number, found {value!r:.80}")
@@ -195,8 +187,9 @@ class _Shares:
     def resume(self) -> None:
         self.playing = {slot for slot, owed in enumerate(self.owed) if owed}
 
+    @local_only
     def on_episode_start(self, event: EpisodeStart) -> None:
-        if event.runner is None and event.env_index in self.playing:
+        if event.env_index in self.playing:
             self._open[event.env_index] = event.episode
 
     def on_episode_end(self, event: EpisodeEnd) -> None:

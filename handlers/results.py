@@ -2,26 +2,21 @@
 
 import difflib
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rlbus.events import Bus, Clock, Every
-from rlbus.utils.reductions import as_number, check_count
+from rlbus.events import AlgorithmEnd, Bus, Clock, Every
+from rlbus.events.bus.hooks import local_only
+from rlbus.handlers.callback import Callback
+from rlbus.utils.checks import as_number, check_count, check_instance
+from rlbus.utils.trees import flat_items
 
 _QUIET_RESULTS = 10
 """How many results may lack a metric before the warning. It comes at the run's end otherwise."""
 
 
-def flat_items(
-    values: Mapping[Any, Any], prefix: str = "", _above: tuple[int, ...] = ()
-) -> Iterator[tuple[str, Any]]:
-    """Yield the leaves of a nested dict, under names such as `"a/b"`."""
-    above = (*_above, id(values))
-    for key, value in values.items():
-        if not isinstance(value, Mapping):
-            yield f"{prefix}{key}", value
-        elif id(value) not in above:
-            yield from flat_items(value, f"{prefix}{key}/", above)
+class OnLiveRun:
+    """Marks the handlers that change or read the run as it is now, so cannot run late."""
 
 
 def flat_numbers(values: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
@@ -29,19 +24,12 @@ def flat_numbers(values: Mapping[Any, Any], prefix: str = "") -> dict[str, float
     return {name: number for name, number in found if number is not None}
 
 
-def check_mode(mode: str) -> str:
-    if mode not in ("max", "min"):
-        raise ValueError(f"mode must be 'max' or 'min', found {mode!r}")
-    return mode
-
-
 def refuse_twin(handler: Any, bus: Bus, attribute: str) -> None:
     """Two handlers that wrote the same keys would make the result depend on their order."""
     value = getattr(handler, attribute)
     for other in bus.handlers:
-        if type(other) is type(handler) and other is not handler:
-            if getattr(other, attribute) != value:
-                continue
+        is_twin = type(other) is type(handler) and other is not handler
+        if is_twin and getattr(other, attribute) == value:
             raise ValueError(
                 f"the bus has a {type(handler).__name__} with {attribute}={value!r} already, and "
                 f"they would overwrite each other's figures; give this one another {attribute}"
@@ -71,9 +59,7 @@ class Watch:
     """Reads one metric from results, and warns once if it does not appear."""
 
     def __init__(self, owner: str, metric: str) -> None:
-        if not isinstance(metric, str):
-            raise TypeError(f"{owner} takes the name of a metric, found {metric!r}")
-        self._owner, self._metric = owner, metric
+        self._owner, self._metric = owner, check_instance(f"{owner}'s metric", metric, str)
         self._settled = self._awaited = False
         self._misses = 0
         self._keys: set[str] = set()
@@ -122,13 +108,35 @@ class Watch:
         )
 
 
-def warn_if_no_steps(rule: str, clock: Clock) -> None:
-    if not clock.steps and not clock.episodes:
-        warnings.warn(
-            f"{rule} has seen a result but no steps, so it may never fire; wrap the environment, "
-            "or call bus.clock.advance(steps=..., episodes=...)",
-            stacklevel=2,
-        )
+class Watching(Callback):
+    """A handler that says, by the end of its run, which of its metrics never came."""
+
+    _watches: Sequence[Watch] = ()
+
+    @local_only
+    def on_algorithm_end(self, event: AlgorithmEnd) -> None:
+        if event.error is None:
+            self.close()
+
+    def close(self) -> None:
+        for watch in self._watches:
+            watch.warn()
+
+
+class NeedsSteps:
+    """For a rule on steps or episodes: warns if its first result finds that none were counted."""
+
+    def __init__(self, rule: str, applies: bool = True) -> None:
+        self._rule, self._unchecked = rule, applies
+
+    def check(self, clock: Clock) -> None:
+        unchecked, self._unchecked = self._unchecked, False
+        if unchecked and not clock.steps and not clock.episodes:
+            warnings.warn(
+                f"{self._rule} has seen a result but no steps, so it may never fire; wrap the "
+                "environment, or call bus.clock.advance(steps=..., episodes=...)",
+                stacklevel=2,
+            )
 
 
 def as_every(every: int | Every) -> Every:
@@ -138,13 +146,11 @@ def as_every(every: int | Every) -> Every:
 
 def result_gate(owner: str, every: Every, clock: Clock) -> Callable[[], bool]:
     """Return a function to ask on each result whether it is time."""
-    due, unchecked = every.gate(clock), bool(every.steps or every.episodes)
+    due = every.gate(clock)
+    steps = NeedsSteps(f"{owner}(every={every})", bool(every.steps or every.episodes))
 
     def is_due() -> bool:
-        nonlocal unchecked
-        if unchecked:
-            unchecked = False
-            warn_if_no_steps(f"{owner}(every={every})", clock)
+        steps.check(clock)
         return due()
 
     return is_due

@@ -6,9 +6,9 @@ from collections import deque
 from typing import Any
 
 import attrs
-import numpy as np
 
 from rlbus.events import Bus, Episode, Event
+from rlbus.utils import arrays
 
 
 def snapshot(value: Any, seen: dict[int, Any]) -> Any:
@@ -29,22 +29,21 @@ def snapshot(value: Any, seen: dict[int, Any]) -> Any:
         twin = getattr(value, "_make", tuple)(items)
     elif isinstance(value, Episode):
         twin = value.snapshot()
-    elif isinstance(value, np.ndarray | set | deque):
+    elif isinstance(value, set | deque):
         twin = value.copy()
-    elif hasattr(value, "detach") and hasattr(value, "clone"):  # a PyTorch tensor
-        twin = value.detach().clone()
+    elif arrays.is_array(value):
+        twin = arrays.copy(value)
     return twin
 
 
-class _View:
-    """Stands for an object, but for the attributes that the calling thread has pinned."""
+class _View(threading.local):
+    """Stands for an object, but for the attributes that the calling thread has set."""
 
     def __init__(self, target: Any) -> None:
-        self._target, self._local = target, threading.local()
+        self._target = target
 
     def __getattr__(self, name: str) -> Any:
-        pinned = vars(self._local)
-        return pinned[name] if name in pinned else getattr(self._target, name)
+        return getattr(self._target, name)
 
 
 class PastBus(_View):
@@ -57,6 +56,7 @@ class PastBus(_View):
     def now(self) -> tuple[str | None, dict[str, Any]]:
         return self._target.run_name, self._target.clock.state_dict()
 
-    def pin(self, run_name: str | None, clock: dict[str, Any]) -> None:
-        self._local.run_name = run_name
-        vars(self.clock._local).update(clock, state_dict=clock.copy)
+    def call_at(self, moment: tuple[str | None, dict[str, Any]], job: Any) -> Any:
+        self.run_name, clock = moment
+        vars(self.clock).update(clock, state_dict=clock.copy)
+        return job()

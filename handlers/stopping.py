@@ -10,31 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from rlbus.checkpoints.format import is_better
-from rlbus.events import (
-    AlgorithmEnd,
-    AlgorithmInit,
-    Bus,
-    CheckpointLoaded,
-    Event,
-    LearnEnd,
-    Priority,
-    TrainResult,
-)
+from rlbus.checkpoints.directory import is_better
+from rlbus.events import AlgorithmInit, Bus, Event, LearnEnd, Priority, TrainResult
+from rlbus.events.bus.hooks import local_only
 from rlbus.handlers.callback import Callback
-from rlbus.handlers.results import Watch, check_mode, flat_items, warn_if_no_steps
+from rlbus.handlers.results import NeedsSteps, Watch, Watching
+from rlbus.utils.checks import as_number, check_choice, check_count, check_number
 from rlbus.utils.containers import force_list
-from rlbus.utils.reductions import as_number, check_count
+from rlbus.utils.trees import flat_items, is_container, leaves
 
 
-def _check_limit(name: str, value: float | None, least: float = -math.inf) -> None:
-    number = as_number(value)
-    if value is not None and (number is None or not number >= least):
-        wanted = "a number" if least == -math.inf else f"a number of at least {least}"
-        raise ValueError(f"{name} must be {wanted}, found {value!r}")
-
-
-class EarlyStop(Callback):
+class EarlyStop(Watching):
     """Stops when a metric is `at_least` or `at_most` a value, or has stopped improving.
 
     `patience` is how many results in a row may fail to beat `.best`, in the direction of `mode`;
@@ -55,12 +41,11 @@ class EarlyStop(Callback):
     ) -> None:
         if at_least is None and at_most is None and patience is None:
             raise ValueError("EarlyStop needs at_least, at_most or patience")
-        _check_limit("at_least", at_least)
-        _check_limit("at_most", at_most)
-        self._watch = Watch("EarlyStop", metric)
-        self.metric, self.at_least, self.at_most = metric, at_least, at_most
+        self._watches, self.metric = [Watch("EarlyStop", metric)], metric
+        self.at_least = None if at_least is None else check_number("at_least", at_least)
+        self.at_most = None if at_most is None else check_number("at_most", at_most)
         self.patience = None if patience is None else check_count("patience", patience)
-        self.mode, self.source = check_mode(mode), source
+        self.mode, self.source = check_choice("mode", mode, ("max", "min")), source
         # The state does not depend on the limits, so a resumed run may change them.
         self.state_key = f"{mode} {metric}" + ("" if source == "train" else f" of {source}")
         self.best: float | None = None
@@ -68,10 +53,11 @@ class EarlyStop(Callback):
         self._last: float | None = None
         self._restored = False
 
+    @local_only
     def on_train_result(self, event: TrainResult) -> None:
-        if event.source != self.source or event.runner is not None:
+        if event.source != self.source:
             return
-        value = self._watch.read(event.result, self.bus)
+        value = self._watches[0].read(event.result, self.bus)
         if value is None:
             return
         self._last, self._restored = value, False
@@ -81,20 +67,16 @@ class EarlyStop(Callback):
             self.waited += 1
         self._judge()
 
-    def on_algorithm_init(self, event: AlgorithmInit | CheckpointLoaded) -> None:
+    def on_algorithm_init(self, event: Event) -> None:
         if self._restored:  # a run that had met its rule does not go on when it is resumed
             self._restored = self.bus.run_name is None
             self._judge()
 
     on_checkpoint_loaded = on_algorithm_init
 
-    def on_algorithm_end(self, event: AlgorithmEnd) -> None:
-        if event.error is None:
-            self.close()
-
     def close(self) -> None:
         if self._last is None:
-            self._watch.warn()
+            super().close()
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best, "waited": self.waited, "last": self._last}
@@ -133,13 +115,12 @@ class StopAfter(Callback):
         if not self.limits:
             raise ValueError("StopAfter needs steps, episodes, iterations or seconds")
         for unit, limit in self.limits.items():
-            _check_limit(unit, limit, least=0)
-        self._unchecked = steps is not None or episodes is not None
+            check_number(unit, limit, at_least=0)
+        self._steps = NeedsSteps("StopAfter", steps is not None or episodes is not None)
 
     def on_train_result(self, event: TrainResult) -> None:
-        if self._unchecked and event.source == "train":
-            self._unchecked = False
-            warn_if_no_steps("StopAfter", self.bus.clock)
+        if event.source == "train":
+            self._steps.check(self.bus.clock)
         self._judge(event)
 
     def _judge(self, event: Event) -> None:
@@ -150,7 +131,7 @@ class StopAfter(Callback):
     on_algorithm_init = on_checkpoint_loaded = on_env_step = on_sample_end = _judge
 
 
-class StopOnNaN(Callback):
+class StopOnNaN(Watching):
     """Stops when a result or an update's metrics hold NaN or infinity.
 
     `keys` narrows it to some metrics, for frameworks that report NaN to mean "nothing yet".
@@ -168,32 +149,19 @@ class StopOnNaN(Callback):
     def on_learn_end(self, event: LearnEnd) -> None:
         self._judge(event.metrics)
 
-    def on_algorithm_end(self, event: AlgorithmEnd) -> None:
-        if event.error is None:
-            self.close()
-
-    def close(self) -> None:
-        for watch in self._watches:
-            watch.warn()
-
     def _judge(self, values: Mapping[str, Any]) -> None:
         for watch in self._watches:
             watch.read(values, self.bus)
         for key, value in flat_items(values):
-            if self.keys is None or key in self.keys:
-                found = _not_finite(value)
-                if found is not None:
-                    self.bus.request_stop(f"{key} is {found}")
+            if (self.keys is None or key in self.keys) and (found := _not_finite(value)):
+                self.bus.request_stop(f"{key} is {found}")
 
 
 def _not_finite(value: Any) -> float | None:
     if isinstance(value, np.ndarray) and value.dtype.kind == "f":
         value = value[~np.isfinite(value)][:1].tolist()
-    for item in value if isinstance(value, list | tuple) else (value,):
-        number = as_number(item)
-        if isinstance(number, float) and not math.isfinite(number):
-            return number
-    return None
+    numbers = map(as_number, leaves(value, is_container))
+    return next((x for x in numbers if isinstance(x, float) and not math.isfinite(x)), None)
 
 
 class StopOnSignal(Callback):

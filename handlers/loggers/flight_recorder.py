@@ -1,6 +1,5 @@
 """The handler that keeps a run's last events, to write them down if it fails."""
 
-import operator
 import threading
 from collections import deque
 from contextlib import closing
@@ -11,7 +10,8 @@ from rlbus.traces.format.copying import NotSmall, copy_of_data
 from rlbus.traces.format.encoding import encode
 from rlbus.traces.format.lines import Lines, Stamp, data_of, line_of
 from rlbus.traces.format.writing import TraceFile, checked_path
-from rlbus.utils.files import StrPath
+from rlbus.utils.checks import check_count
+from rlbus.utils.types import StrPath
 
 
 class FlightRecorder:
@@ -25,10 +25,8 @@ class FlightRecorder:
     exclude = (EpisodeStep,)
 
     def __init__(self, path: StrPath, last: int = 200) -> None:
-        if operator.index(last) < 1:
-            raise ValueError(f"last must be at least 1, found {last}")
-        self.path = checked_path(path)
-        self._kept: deque[bytes | tuple[Stamp, dict[str, Any]]] = deque(maxlen=operator.index(last))
+        self.path, last = checked_path(path), check_count("last", last)
+        self._kept: deque[bytes | tuple[Stamp, dict[str, Any]]] = deque(maxlen=last)
         self._lock = threading.RLock()
         self._lines: Lines | None = None
 

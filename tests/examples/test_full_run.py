@@ -11,8 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rlbus.checkpoints.format import describe_checkpoint, list_checkpoints, read_checkpoint
+from rlbus.checkpoints.directory import describe_checkpoint
+from rlbus.checkpoints.format import list_checkpoints, read_checkpoint
 from rlbus.utils import check
+
+pytestmark = pytest.mark.slow
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "full_run.py"
 STEPS = 50_000  # 25 iterations or more, and a life that is killed finishes one, rarely two

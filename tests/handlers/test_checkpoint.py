@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 from rlbus.adapters.gymnasium import wrap
+from rlbus.checkpoints.directory import describe_checkpoint
 from rlbus.checkpoints.format import (
-    describe_checkpoint,
     list_checkpoints,
     read_checkpoint,
     read_manifest,

@@ -1,0 +1,116 @@
+"""The objects on a bus that hold state, and loading into all of them or none."""
+
+import copy
+import functools
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from rlbus.checkpoints.format import CheckpointError, States
+from rlbus.events import Bus, EpisodeTracker, StreamHandler
+from rlbus.events.bus.protocols import has_state, state_key_of
+from rlbus.utils.testing import difference
+
+Pairs = list[tuple[Any, Any]]
+"""Holders, each with the state that it is to load."""
+
+
+def label_of(handler: object) -> str:
+    """Name a handler's state: its class, and its `state_key` if it has one."""
+    key = state_key_of(handler)
+    return type(handler).__name__ + ("" if key is None else f"({key})")
+
+
+class Holders:
+    """The objects on a bus that have state, in three kinds."""
+
+    def __init__(self, bus: Bus) -> None:
+        self.handlers: States = {}
+        self.pipelines: States = {}
+        self.streams: States = {}
+        """By source, the trackers and wrappers. All their state is per slot."""
+        for handler in filter(has_state, bus.handlers):
+            if not callable(getattr(handler, "load_state_dict", None)):
+                raise CheckpointError(f"{label_of(handler)} has state_dict but no load_state_dict")
+            if not isinstance(handler, StreamHandler):
+                self.handlers.setdefault(label_of(handler), []).append(handler)
+            elif not _is_view(handler):
+                kind = self.pipelines if handler.outlives_subscription else self.streams
+                kind.setdefault(handler.source, []).append(handler)
+        for streams in self.streams.values():
+            # A tracker emits as it loads, so it goes after whatever might refuse.
+            streams.sort(key=lambda one: (isinstance(one, EpisodeTracker), label_of(one)))
+
+    def match_handlers(self, saved: States) -> Pairs:
+        have, want = Counter(labels(self.handlers)), Counter(labels(saved))
+        problems = []
+        if absent := sorted(want - have):
+            problems.append(f"it has state for {absent}, which must be added before restoring")
+        if extra := sorted(have - want):
+            problems.append(f"it has no state for {extra}, which can be added after restoring")
+        if problems:
+            raise CheckpointError("; and ".join(problems))
+        for name, (first, *others) in saved.items():
+            if any(difference(first, other) for other in others):
+                warnings.warn(
+                    f"several {name} handlers get their states by the order in which they were "
+                    "added; give each a state_key attribute to tell them apart",
+                    stacklevel=2,
+                )
+        return [p for name in saved for p in zip(self.handlers[name], saved[name], strict=True)]
+
+    def match(self, source: str, pipelines: list[Any] | None, slots: list[Any] | None) -> Pairs:
+        """Pair one source's pipelines and streams with those of the states that are given."""
+        pairs = Pairs()
+        for what, found, states in (
+            ("pipeline(s)", self.pipelines.get(source, []), pipelines),
+            ("holder(s) of per-slot state", self.streams.get(source, []), slots),
+        ):
+            if states is not None and len(found) != len(states):
+                raise CheckpointError(
+                    f"it has {len(states)} {what} for source {source!r}, "
+                    f"and the bus has {len(found)}"
+                )
+            pairs += zip(found, states or (), strict=False)
+        return pairs
+
+
+def _is_view(handler: StreamHandler) -> bool:
+    from rlbus.connectors import Pipeline  # gymnasium is slow to import
+
+    return isinstance(handler, Pipeline) and handler.is_view
+
+
+def labels(groups: States) -> list[str]:
+    return [name for name, group in groups.items() for _ in group]
+
+
+def states_of(holders: States) -> States:
+    return {name: [one.state_dict() for one in group] for name, group in holders.items()}
+
+
+@contextmanager
+def all_or_none(path: Path) -> Iterator[Callable[..., None]]:
+    """Give `load(holder, state, **options)`. If the block raises, every load is undone."""
+    with ExitStack() as undo:
+
+        def load(holder: Any, state: Mapping[str, Any], **options: Any) -> None:
+            before = holder.state_dict()
+            if not isinstance(holder, StreamHandler):  # a user's may be its live containers
+                before = copy.deepcopy(before)
+            undo.callback(functools.partial(holder.load_state_dict, before, **options))
+            try:
+                holder.load_state_dict(state, **options)
+            except Exception as error:
+                raise CheckpointError(
+                    f"{label_of(holder)} refused its state ({type(error).__name__}: {error})"
+                ) from error
+
+        try:
+            yield load
+        except CheckpointError as error:
+            raise CheckpointError(f"cannot restore {path}: {error}") from error.__cause__
+        undo.pop_all()

@@ -6,7 +6,9 @@ live. No library is imported here: whoever made a tensor has imported its own.
 
 import functools
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import array_api_compat as compat
@@ -20,6 +22,7 @@ _DTYPE_NAMES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "float32", "float64", "complex64", "complex128"),
 )
+_STORED_LIBRARIES = ("torch", "jax", "cupy", "array_api_strict")
 _is_tensor_class: dict[type, bool] = {}
 
 
@@ -59,8 +62,11 @@ def describe(value: Any) -> str:
     """
     if not is_tensor(value):
         return "a NumPy array" if isinstance(value, np.ndarray) else f"a {type(value).__name__}"
-    library = namespace(value).__name__.removeprefix("array_api_compat.").partition(".")[0]
-    return f"a tensor of {library} on {compat.device(value)}"
+    return f"a tensor of {_library(value)} on {compat.device(value)}"
+
+
+def _library(tensor: Any) -> str:
+    return str(namespace(tensor).__name__).removeprefix("array_api_compat.").partition(".")[0]
 
 
 def alike(one: Any, other: Any) -> bool:
@@ -320,3 +326,72 @@ def all_finite(array: Any) -> bool:
         return bool(np.isfinite(view).all())
     xp = namespace(array)
     return bool(transfer(xp.all(xp.isfinite(array))))
+
+
+def to_bits(tensor: Any) -> tuple[NDArray[Any], list[str]]:
+    """Return a tensor's exact bits on the host, and the names of its library, dtype and device.
+
+    Raises:
+        TypeError: `from_bits` could not give it back, as for a sparse tensor.
+    """
+    library = _library(tensor)
+    xp, dtype = sys.modules[library], str(tensor.dtype).rpartition(".")[2]
+    if library == "torch":
+        is_dense = tensor.layout == xp.strided and not (tensor.is_nested or tensor.is_quantized)
+        if type(tensor) not in (xp.Tensor, xp.nn.Parameter) or not is_dense or tensor.is_meta:
+            raise TypeError("a sparse, nested, quantised, sharded or unallocated tensor")
+        size = tensor.element_size()
+        plain = tensor if dtype in _DTYPE_NAMES else tensor.detach().view(_bits_type(xp, size))
+        bits = plain.numpy(force=True)
+    elif library == "jax" and xp.dtypes.issubdtype(tensor.dtype, xp.dtypes.prng_key):
+        bits, dtype = np.asarray(xp.random.key_data(tensor)), f"key {xp.random.key_impl(tensor)}"
+        return bits, [library, dtype, ""]
+    elif library == "jax":
+        bits = np.asarray(tensor)
+        bits = bits if dtype in _DTYPE_NAMES else bits.view(_bits_type(np, bits.itemsize))
+    elif library in ("cupy", "array_api_strict"):
+        bits = transfer(tensor)
+    else:
+        raise TypeError(describe(tensor))
+    return bits, [library, dtype, str(device(tensor))]
+
+
+def from_bits(bits: NDArray[Any], library: str, dtype: str, where: str) -> Any:
+    """Undo `to_bits`. A device that this machine lacks gives the library's default.
+
+    No library is imported: without it, the result is a NumPy array.
+
+    Raises:
+        TypeError: The dtype cannot be had here.
+    """
+    xp = sys.modules.get(library) if library in _STORED_LIBRARIES else None
+    if xp is None:
+        if dtype != bits.dtype.name:
+            raise TypeError(f"it holds a tensor of {dtype}, so import {library} first")
+        return bits
+    if library == "torch":
+        tensor = xp.from_numpy(bits).view(vars(xp)[dtype])
+        place, here = xp.device(where), xp.accelerator.current_accelerator(check_available=True)
+        has_it = here and here.type == place.type and place.index < xp.accelerator.device_count()
+        return tensor.to(place) if has_it else tensor
+    if library == "jax" and dtype.startswith("key "):
+        return xp.random.wrap_key_data(bits, impl=dtype.removeprefix("key "))
+    if library == "jax":
+        xp, bits = xp.numpy, bits.view(dtype)
+    places = {str(place): place for place in xp.__array_namespace_info__().devices()}
+    tensor = xp.asarray(bits, device=places.get(where))
+    if bits.dtype.name in _NARROWER and dtype_of(tensor) != bits.dtype:
+        raise TypeError(f"it holds a tensor of {dtype}, which {library} is not set up for")
+    return tensor
+
+
+def _bits_type(xp: Any, size: int) -> Any:
+    return getattr(xp, f"int{8 * size}")
+
+
+def editing(values: Iterable[Any]) -> AbstractContextManager[Any]:
+    """Give a block in which these may be changed in place, even if made in inference mode."""
+    if any(compat.is_torch_array(value) and value.is_inference() for value in values):
+        block: AbstractContextManager[Any] = sys.modules["torch"].inference_mode()
+        return block
+    return nullcontext()

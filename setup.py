@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 MARKERS = sorted(Path().glob("*/py.typed"))
 FOLDERS = [marker.parent for marker in MARKERS]
@@ -22,6 +23,17 @@ KERNELS = Extension(
     optional=True,  # with no compiler the install goes on, and the generic kernels run
 )
 
+
+class BuildWhatBuilds(build_ext):
+    """Forgets an extension that failed, which a strict editable install would try to link."""
+
+    def build_extensions(self):
+        super().build_extensions()
+        self.extensions = [
+            each for each in self.extensions if Path(self.get_ext_fullpath(each.name)).exists()
+        ]
+
+
 setup(
     packages=[
         ".".join(("rlbus", *init.parent.parts))
@@ -30,4 +42,5 @@ setup(
     ],
     package_dir={f"rlbus.{folder}": str(folder) for folder in FOLDERS},
     ext_modules=[KERNELS],
+    cmdclass={"build_ext": BuildWhatBuilds},
 )

@@ -3,14 +3,15 @@
 #   .venv-newest  the core and the report, with the newest releases; the demo runs here
 #   .venv-oldest  the core, with the lowest versions that pyproject.toml declares
 PYTHON ?= python3
-FOLDERS := utils events connectors checkpoints traces adapters handlers cli
+FOLDERS := utils kernels events connectors checkpoints traces adapters handlers cli
 PACKAGES := $(addprefix rlbus.,$(FOLDERS))
-CORE_TESTS := tests --ignore tests/test_install.py -m "not slow"
+EXTRAS := atari,mlflow,optuna,pettingzoo,ray,report,rllib,rsl-rl,sb3,tensorboard,torch,video,wandb
+QUICK := -q -n 2 -m "not slow"
 # The networks are tiny, so more threads only wait for each other.
 export OPENBLAS_NUM_THREADS ?= 1
 RUN := runs/ppo_cartpole
 
-.PHONY: demo test lint test-extras bench soak chromium
+.PHONY: demo check test lint docs test-extras bench soak chromium
 .DELETE_ON_ERROR:
 .SECONDARY:
 
@@ -20,11 +21,20 @@ demo: .venv-newest/.linked
 	.venv-newest/bin/rlbus summary $(RUN)/trace.jsonl
 	.venv-newest/bin/rlbus report $(RUN)/trace.jsonl -o $(RUN)/report.html
 
-test: lint chromium .venv-newest/.linked .venv-oldest/.linked
+check: lint
+	.venv/bin/pytest $(QUICK)
+
+# The slow tests run once. The quick ones also run on other versions and on the generic kernels.
+test: lint docs chromium .venv-newest/.linked .venv-oldest/.linked
 	.venv/bin/pytest -q --doctest-modules -o consider_namespace_packages=true --pyargs $(PACKAGES)
-	.venv-oldest/bin/pytest -q $(CORE_TESTS)
-	.venv-newest/bin/pytest -q $(CORE_TESTS)
-	.venv/bin/pytest -q tests -m "not extras"
+	.venv-oldest/bin/pytest $(QUICK)
+	RLBUS_KERNELS=compiled .venv-newest/bin/pytest $(QUICK)
+	RLBUS_KERNELS=generic .venv/bin/pytest $(QUICK)
+	.venv/bin/pytest -q -m "not extras"
+
+docs: .venv/.linked
+	.venv/bin/sphinx-build -q -E --fail-on-warning -d build/doctrees docs build/site
+	@echo "The site is build/site/index.html"
 
 lint: .venv/.linked
 	.venv/bin/ruff check .
@@ -53,7 +63,7 @@ chromium:
 
 .venv/.installed: pyproject.toml | .venv/bin/pip
 	.venv/bin/pip install -q torch==2.13.0
-	.venv/bin/pip install -q --group dev ".[atari,pettingzoo,ray,report,rllib,sb3,tensorboard]"
+	.venv/bin/pip install -q --group dev ".[$(EXTRAS)]"
 	touch $@
 
 .venv/.peers: .venv/.installed
@@ -70,6 +80,8 @@ chromium:
 	touch $@
 
 # A strict editable install links each file, so it is repeated when a folder gains or loses one.
-%/.linked: %/.installed $(shell find $(FOLDERS) -type d -not -name __pycache__)
+# It also compiles the kernels.
+%/.linked: %/.installed setup.py $(wildcard kernels/*.[ch]) \
+		$(shell find $(FOLDERS) -type d -not -name __pycache__)
 	$*/bin/pip install -qq --no-deps -e . --config-settings editable_mode=strict
 	touch $@

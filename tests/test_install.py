@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 QUICKSTART = ["python", "examples/quickstart.py"]
 LOG_A_RESULT = """
@@ -71,5 +73,5 @@ def test_the_matching_example_runs(extra, origin, wheel, tmp_path):
         run(tools / program, *arguments, cwd=tmp_path)
     if not extra:
         (package,) = tmp_path.glob("env/lib/*/site-packages/rlbus")
-        assert len(list(package.glob("*/py.typed"))) == 8
+        assert len(list(package.glob("*/py.typed"))) == len(list(ROOT.glob("*/py.typed")))
     shutil.rmtree(tmp_path / "env")

@@ -1,5 +1,6 @@
 """Schedules, and small numeric and container helpers."""
 
+from rlbus.utils import moved  # noqa: F401  (keeps the released module paths importable)
 from rlbus.utils.containers import add_mixins, deep_update, force_list, force_tuple, merge_dicts
 from rlbus.utils.metrics import MetricsLogger
 from rlbus.utils.numeric import (

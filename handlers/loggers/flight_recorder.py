@@ -8,7 +8,7 @@ from typing import Any
 from rlbus.events import AlgorithmEnd, Bus, EpisodeStep, Event, Priority
 from rlbus.traces.format.copying import NotSmall, copy_of_data
 from rlbus.traces.format.encoding import encode
-from rlbus.traces.format.lines import Lines, Stamp, data_of, line_of
+from rlbus.traces.format.lines import Identity, Lines, Stamp, data_of, line_of
 from rlbus.traces.format.writing import TraceFile, checked_path
 from rlbus.utils.checks import check_count
 from rlbus.utils.types import StrPath
@@ -52,10 +52,10 @@ class FlightRecorder:
             except NotSmall:
                 self._kept.append(encode(line_of(stamp, data_of(event))))
             if isinstance(event, AlgorithmEnd) and event.status == "failed":
-                self._write()
+                self._write(self._lines.identity())
 
-    def _write(self) -> None:
-        with closing(TraceFile(self.path)) as file:
+    def _write(self, identity: Identity) -> None:
+        with closing(TraceFile(self.path, excerpt=True)) as file:
             for kept in self._kept:
-                file.write(kept if isinstance(kept, bytes) else encode(line_of(*kept)))
+                file.write(kept if isinstance(kept, bytes) else encode(line_of(*kept)), identity)
         self._kept.clear()

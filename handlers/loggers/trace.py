@@ -8,8 +8,8 @@ import orjson
 
 from rlbus.events import Bus, EpisodeStep, Event, Priority, StepEvent
 from rlbus.traces.format.encoding import encode
-from rlbus.traces.format.lines import Lines
-from rlbus.traces.format.writing import TraceFile, as_first, checked_path
+from rlbus.traces.format.lines import Identity, Lines
+from rlbus.traces.format.writing import Marks, TraceFile, checked_path
 from rlbus.utils.types import StrPath
 
 
@@ -33,7 +33,8 @@ class Trace:
         self._lock = threading.RLock()  # keeps the lines in the order of their `seq`
         self._lines: Lines | None = None
         self._file: TraceFile | None = None
-        self._send: Callable[[dict[str, Any]], object] = self._to_logger
+        self._marks = Marks()
+        self._send: Callable[..., object] = self._to_logger
 
     def attach(self, bus: Bus) -> None:
         with self._lock:
@@ -45,12 +46,12 @@ class Trace:
                 self._file = TraceFile(self.path)
                 # Built directly, so that the application's configuration has no say in it.
                 self._send = structlog.BoundLogger(self._file, [_render], {}).write
-            self._lines = Lines(bus)
+            self._lines, self._marks = Lines(bus), Marks()
 
     def on_event(self, event: Event) -> None:
         with self._lock:
             if self._lines is not None:
-                self._send(self._lines.line(event))
+                self._send(self._lines.line(event), identity=self._lines.identity())
 
     def detach(self, bus: Bus) -> None:
         self.close()
@@ -61,11 +62,11 @@ class Trace:
             if file is not None:
                 file.close()
 
-    def _to_logger(self, line: dict[str, Any]) -> None:
-        encoded = encode(line)
-        fields = orjson.loads(encoded if line["seq"] else as_first(encoded))
+    def _to_logger(self, line: dict[str, Any], identity: Identity) -> None:
+        fields = orjson.loads(self._marks.add(encode(line), identity))
         self._logger.info(fields.pop("event"), **fields)
+        self._marks.written(identity)
 
 
-def _render(logger: Any, method: str, entry: Any) -> bytes:
-    return encode(entry["event"])
+def _render(logger: Any, method: str, entry: Any) -> Any:
+    return (encode(entry["event"]), entry["identity"]), {}

@@ -12,7 +12,10 @@ from typing import Any
 from attrs import Factory, define
 
 from rlbus.traces.analysis.figures import Spans, episode_return, flat_field
-from rlbus.traces.format.reading import Line, Reader
+from rlbus.traces.analysis.troubles import Failure, Troubles
+from rlbus.traces.format.encoding import decoded_data
+from rlbus.traces.format.lines import ABORTED
+from rlbus.traces.format.reading import Line, Place, Reader
 
 Reading = tuple[int, int, int]
 """The clock's steps, episodes and iterations."""
@@ -23,20 +26,14 @@ def _table() -> "array[float]":
     return array("d")
 
 
-@define
-class Failure:
-    """The failures of one handler with one type of error."""
-
-    message: str
-    event: str
-    steps: "array[float]" = Factory(_table)
-
-
 @define(eq=False)
 class Leg:
-    """Each table's rows begin with the number of the line and the clock's steps."""
+    """Each table's rows begin with the number of the line and the clock's steps.
 
-    first_line: int
+    The episodes that ended together on one step all have the number of the first one's line.
+    """
+
+    first_line: Place
     start: Reading
     began: float
     name: str | None
@@ -46,11 +43,15 @@ class Leg:
     """Whether its clock came from a checkpoint or another writer, not from this bus's last run."""
     continues: bool = False
     """Whether it began by a restore in the middle of the leg before."""
+    id: str | None = None
+    """The run's identity, which an old trace lacks."""
+    resumed: str | None = None
+    """What the run was restored from: a `"checkpoint"` that carried its id, or a bare `"clock"`."""
     initialised: bool = False
     config: Any = None
     restored_from: Any = None
     ending: dict[str, Any] | None = None
-    last_line: int = 0
+    last_line: Place = 0
     kept_until: float = math.inf
     """The last line of its work that no resume undid."""
     returns: "array[float]" = Factory(_table)  # ..., return
@@ -61,8 +62,12 @@ class Leg:
     other_returns: "defaultdict[str, array[float]]" = Factory(lambda: defaultdict(_table))
     results: "defaultdict[str, array[float]]" = Factory(lambda: defaultdict(_table))
     spans: "defaultdict[str, array[float]]" = Factory(lambda: defaultdict(_table))  # start, end
-    failures: dict[tuple[str, str], Failure] = Factory(dict)
-    non_finite: dict[str, Any] | None = None
+    aborted: "array[float]" = Factory(_table)  # ..., count
+    troubles: Troubles = Factory(Troubles)
+
+    @property
+    def failures(self) -> dict[tuple[str, str], Failure]:
+        return self.troubles.failures
 
     @property
     def end(self) -> Reading:
@@ -71,6 +76,23 @@ class Leg:
     @property
     def duration(self) -> float:
         return max(float(self.last["time"]) - self.began, 0.0)
+
+    @property
+    def is_resume(self) -> bool:
+        """Whether it takes up earlier work. An old trace shows that only by a clock past zero."""
+        if self.id is not None and self.resumed != "clock":
+            return self.inherits and self.resumed is not None
+        return self.inherits and any(self.start)
+
+    @property
+    def stopped_by_signal(self) -> bool:
+        return str((self.ending or {}).get("reason")).startswith("received SIG")
+
+    @property
+    def finished(self) -> bool:
+        """Whether it ended as the program meant it to."""
+        status = (self.ending or {}).get("status")
+        return status in ("completed", "stopped") and not self.stopped_by_signal
 
     @property
     def trained(self) -> bool:
@@ -85,13 +107,15 @@ def read_legs(reader: Reader, *, results: bool = False) -> list[Leg]:
     """Read the whole trace. With `results`, also keep every number of every result."""
     scan = _Scan(results)
     leg = None
-    seq = step = iteration = disorder = 0
+    seq = step = iteration = 0
+    disorder: Place = 0
     for number, line in reader.lines():
         event = line["event"]
-        if leg is None or "format" in line:
+        if leg is None or ("format" in line and not _goes_on(leg, seq, line)):
+            scan.identity = {}
             leg = scan.begin(number, line, inherits=True)
         else:
-            if line["seq"] <= seq and not disorder:
+            if line["seq"] <= seq and "format" not in line and not disorder:
                 disorder = number
             if (line["step"] < step or line["iteration"] < iteration) and "restored" not in line:
                 leg = scan.restore(leg, number, line, _reading(line))
@@ -106,39 +130,68 @@ def read_legs(reader: Reader, *, results: bool = False) -> list[Leg]:
             ended, leg = leg, scan.begin(number, line)
             leg.start = ended.end
         leg.last_line = number
+        if "run_id" in line:
+            scan.identify(leg, line)
         if event in _COLLECTED:
             scan.collect(leg, number, line)
         # An infinite bound in a config is no sign of trouble.
-        if line.get("non_finite") and leg.non_finite is None and event != "algorithm_init":
-            place, value = next(iter(line["non_finite"].items()))
-            leg.non_finite = {"event": event, "path": place, "value": value}
-            leg.non_finite.update(source=line["source"], step=step, line=number)
+        if "non_finite" in line and event != "algorithm_init":
+            leg.troubles.see_non_finite(number, line)
     if disorder:
         reader.warn(
-            f"{reader.path}, line {disorder}: `seq` does not rise, so lines are repeated or two "
-            "processes wrote at once, and the figures may be wrong"
+            f"{reader.name}, line {disorder:.0f}: `seq` does not rise, so lines are repeated or "
+            "two processes wrote at once, and the figures may be wrong"
+        )
+    if scan.cut_results:
+        reader.warn(
+            f"{reader.name}: {scan.cut_results:,} result(s) were too large for a line, and some of "
+            "their values were cut when they were recorded"
         )
     return scan.legs
 
 
+def _goes_on(leg: Leg, seq: int, line: Line) -> bool:
+    """Tell whether a line that is marked as a writer's first comes from the same process."""
+    if "excerpt" in line:
+        return False
+    if line["seq"] > seq:  # the write before it was interrupted
+        return line.get("run_id") in (None, leg.id) and (not leg.ending or line["seq"] <= seq + 2)
+    # Another `Trace` on the same bus.
+    is_same = "resumed" not in line and line.get("run_id", "") == leg.id
+    return is_same and _reading(line) >= leg.end
+
+
 _BOUNDS = frozenset({"algorithm_init", "algorithm_end", "checkpoint_loaded"})
-_COLLECTED = Spans.EVENTS | {"episode_end", "train_result", "checkpoint_saved", "handler_failed"}
+_COLLECTED = Spans.EVENTS | {
+    *("episode_end", "episodes_ended", "episode_aborted", ABORTED),
+    *("train_result", "checkpoint_saved", "handler_failed", "algorithm_end"),
+}
 
 
 class _Scan:
     def __init__(self, results: bool) -> None:
         self.legs: list[Leg] = []
+        self.identity: dict[str, Any] = {}
+        self.cut_results = 0
         self._results = results
+        self._together: tuple[Place, Any, float] = (0, None, 0)  # first line, step, latest slot
+        self._aborted_game = None
         self._spans = Spans()
         self._played = [0.0, 0]  # the sum and count of the returns of the evaluation under way
 
-    def begin(self, number: int, line: Line, **known: Any) -> Leg:
+    def begin(self, number: Place, line: Line, **known: Any) -> Leg:
+        known |= self.identity
         leg = Leg(number, _reading(line), line["time"], line["run"], line, **known)
         self.legs.append(leg)
         self._spans = Spans()
         return leg
 
-    def restore(self, leg: Leg, number: int, line: Line, clock: Reading) -> Leg:
+    def identify(self, leg: Leg, line: Line) -> None:
+        self.identity = {"id": line["run_id"], "resumed": line.get("resumed")}
+        if leg.ending is None or leg.id is None:
+            leg.id, leg.resumed = self.identity.values()
+
+    def restore(self, leg: Leg, number: Place, line: Line, clock: Reading) -> Leg:
         if leg.ending is not None:
             leg = self.begin(number, line)
         elif leg.trained:
@@ -149,7 +202,7 @@ class _Scan:
         leg.start, leg.last, leg.inherits = clock, line, True
         return leg
 
-    def bound(self, leg: Leg, number: int, line: Line) -> Leg:
+    def bound(self, leg: Leg, number: Place, line: Line) -> Leg:
         data = line["data"]
         if line["event"] == "checkpoint_loaded":
             if not leg.trained:  # or it loaded weights alone, and left the clock as it was
@@ -158,51 +211,77 @@ class _Scan:
             # What came before it, such as making environments, is this run's if nothing trained.
             if leg.initialised or leg.trained or leg.ending is not None:
                 leg = self.begin(number, line)
-            leg.initialised, leg.config = True, data.get("config")
+            leg.initialised, leg.config = True, decoded_data(line).get("config")
             leg.name, leg.began = line["run"], line["time"]
         elif leg.ending is None:
             leg.ending, leg.last = data, line
         return leg
 
-    def collect(self, leg: Leg, number: int, line: Line) -> None:
-        event, step, data = line["event"], line["step"], line["data"]
-        is_training = line["source"] == "train"
+    def collect(self, leg: Leg, number: Place, line: Line) -> None:
+        event, data = line["event"], line["data"]
         if event == "episode_end":
-            if (value := episode_return(line)) is None:
-                return
-            if is_training:
-                leg.returns.extend((number, step, value))
-            else:
-                leg.other_returns[line["source"]].extend((number, step, value))
-                self._played = [self._played[0] + value, self._played[1] + 1]
+            if (value := episode_return(line)) is not None:
+                self._ended(leg, number, line, [value], [data.get("env_index")])
+        elif event == "episodes_ended":
+            self._ended(leg, number, line, decoded_data(line)["returns"], data["slots"])
+        elif event in ("episode_aborted", ABORTED):
+            if line["source"] == "train":
+                leg.aborted.extend((number, line["step"], self._count_aborted(line)))
         elif event == "train_result":
-            if is_training and line["runner"] is None:
+            if line["source"] == "train" and line["runner"] is None:
                 self._result(leg, number, line)
         elif event == "checkpoint_saved":
             leg.checkpoints.extend((number, *_reading(line)))
             leg.checkpoint_paths.append(str(data.get("path") or ""))
         elif event == "handler_failed":
-            error = flat_field(line, "error")
-            key = str(data.get("handler")), str(error.get("type"))
-            if key not in leg.failures:
-                during = flat_field(line, "failed_event").get("event")
-                leg.failures[key] = Failure(str(error.get("message")), str(during))
-            leg.failures[key].steps.append(step)
+            leg.troubles.see_failure(line)
+        elif event == "algorithm_end":
+            if data.get("status") == "failed":
+                leg.troubles.see_crash(line)
         else:
             self._phase(leg, number, line)
 
-    def _result(self, leg: Leg, number: int, line: Line) -> None:
+    def _ended(
+        self, leg: Leg, number: Place, line: Line, returns: list[float], slots: list[Any]
+    ) -> None:
+        step = line["step"]
+        if line["source"] == "train":
+            table = leg.returns
+            # One step's episodes come in the order of their slots.
+            began, when, slot = self._together
+            if table and when == step and type(slots[0]) is int and slots[0] > slot:
+                number = began
+            last = slots[-1] if type(slots[-1]) is int else math.inf
+            self._together = number, step, -1 if "more" in line["data"] else last
+        else:
+            table = leg.other_returns[line["source"]]
+            self._played = [self._played[0] + sum(returns), self._played[1] + len(returns)]
+        for value in returns:
+            table.extend((number, step, value))
+
+    def _count_aborted(self, line: Line) -> int:
+        """A game counts once, and an episode that took no step not at all."""
+        if line["event"] == ABORTED:
+            return int(line["data"]["count"])
+        episode = line["data"].get("episode")
+        if not isinstance(episode, dict) or not episode.get("length"):
+            return 0
+        before, self._aborted_game = self._aborted_game, episode.get("env_episode_id")
+        return int(before is None or before != self._aborted_game)
+
+    def _result(self, leg: Leg, number: Place, line: Line) -> None:
         leg.iterations.extend((number, line["step"], line["iteration"]))
-        # A checkpoint is saved while its result is being handled, so its line comes first.
+        # In an old trace, a checkpoint's line comes before that of the result which it holds.
         saved = leg.checkpoints
         if saved and (saved[-3], saved[-2], saved[-1]) == _reading(line):
             saved[-4] = number
         if self._results:
+            self.cut_results += "cut" in line
             for key, value in flat_field(line, "result").items():
                 if type(value) in (int, float, bool):
                     leg.results[key].extend((number, line["step"], line["iteration"], value))
 
-    def _phase(self, leg: Leg, number: int, line: Line) -> None:
+    def _phase(self, leg: Leg, number: Place, line: Line) -> None:
         event = line["event"]
         span = self._spans.see(line)
         if span and leg.ending is None and (line["source"] == "train" or span[0] == "evaluating"):

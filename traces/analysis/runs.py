@@ -1,16 +1,21 @@
 """The runs of a trace: legs joined across resumes, without the work that a resume undid."""
 
 import math
+import re
+import warnings
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from attrs import Factory, define
 from numpy.typing import NDArray
 
+from rlbus.traces.analysis.figures import flatten
 from rlbus.traces.analysis.legs import Leg, Reading, read_legs
-from rlbus.traces.format.reading import Line, Reader
+from rlbus.traces.format.finding import Paths, find_traces
+from rlbus.traces.format.reading import Line, Reader, TraceWarning
+from rlbus.utils.trees import is_container, map_leaves
 
 Rows = NDArray[np.float64]
 
@@ -18,6 +23,7 @@ Rows = NDArray[np.float64]
 _NEVER_UNDONE = frozenset(
     {"algorithm_init", "algorithm_end", "checkpoint_loaded", "environment_created"}
 )
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=[>;,])")
 
 
 @define(eq=False)
@@ -27,12 +33,36 @@ class Run:
     legs: list[Leg]
     root: Leg
     tip: Leg
+    reader: Reader
+    index: int
+    """Its place among the runs of its trace."""
     parents: dict[Leg, tuple[Leg, float]] = Factory(dict)
     """The leg that each resume took up, and the line up to which it did."""
 
     @property
     def name(self) -> str | None:
         return self.legs[0].name
+
+    @property
+    def id(self) -> str | None:
+        """The `bus.run_id` that it last had, which an old trace lacks."""
+        return self.tip.id or self.legs[-1].id
+
+    @property
+    def trace(self) -> str:
+        """The name of its file, as text that can be written anywhere."""
+        return self.reader.name.encode(errors="backslashreplace").decode()
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The latest config, under names such as `"a/b"`."""
+        return next((config for _, config in reversed(self.configs())), {})
+
+    def configs(self) -> list[tuple[int, dict[str, Any]]]:
+        """Return each config that it was started with, after the step at which it was."""
+        return [
+            (leg.start[0], _settings(leg.config)) for leg in self.legs if leg.config is not None
+        ]
 
     def kept(self, table: str, width: int, key: str | None = None) -> Rows:
         """Join one table of every leg, or the one under `key` in it, less the undone rows."""
@@ -44,43 +74,107 @@ class Run:
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
+def _settings(config: Any) -> dict[str, Any]:
+    """An object's address is left out of its text, or no two processes would have one config."""
+    config = map_leaves(
+        lambda leaf: _ADDRESS.sub("", leaf) if isinstance(leaf, str) else leaf,
+        config,
+        branch=is_container,
+    )
+    return flatten(config if isinstance(config, dict) else {"config": config})
+
+
 def rows_of(table: "array[float] | None", width: int) -> Rows:
     return np.frombuffer(table or b"").reshape(-1, width)
 
 
+def read_all(paths: Paths, *, results: bool = False, skip_bad: bool = False) -> list[Run]:
+    """Return the runs of every trace that these files, folders and patterns name."""
+    return runs_in(find_traces(paths, skip_bad=skip_bad), results=results)
+
+
+def runs_in(readers: Iterable[Reader], *, results: bool = False) -> list[Run]:
+    runs = [run for reader in readers for run in read_runs(reader, results=results)]
+    seen: dict[tuple[str | None, str | None], Run] = {}
+    for run in runs:
+        first = seen.setdefault((run.id, run.name), run)
+        if run.id is not None and first.reader is not run.reader:
+            warnings.warn(
+                f"{first.trace} and {run.trace} hold parts or copies of one run, which count "
+                "apart; join parts with cat, the earliest first",
+                TraceWarning,
+                stacklevel=2,
+            )
+    return runs
+
+
 def read_runs(reader: Reader, *, results: bool = False) -> list[Run]:
-    legs = read_legs(reader, results=results)
-    saved: dict[tuple[Any, ...], tuple[Run, Leg, float]] = {}
-    trained: dict[str | None, Run] = {}
+    """Return one trace's runs. With `results`, they keep every number of every result."""
+    known = _Known()
     runs: list[Run] = []
     run = None
-    for leg in legs:
-        parent = None
-        # A restore before `bus.run` has no name yet, and keeps none if the process dies there.
-        checkpoint = saved.get((leg.name, *leg.start))
-        if leg.continues and run is not None:
-            if checkpoint is not None and checkpoint[0] is run:
-                parent = checkpoint[1:]
-        elif not (leg.inherits and any(leg.start)):
-            run = None
-        elif checkpoint is not None:
-            run, parent = checkpoint[0], checkpoint[1:]
-        else:
-            run = trained.get(leg.name)
+    for leg in read_legs(reader, results=results):
+        run = known.resumed_by(leg, run)
         if run is None:
-            run = Run([leg], leg, leg)
+            run = Run([leg], leg, leg, reader, len(runs))
             runs.append(run)
         else:
-            if parent := parent or _parent_by_clock(run, leg.start):
+            if parent := known.saving(run, leg) or _parent_by_clock(run, leg.start):
                 run.parents[leg] = parent
             run.legs.append(leg)
         if leg.trained:
-            run.tip, trained[run.name] = leg, run
-        for line, *clock in map(np.ndarray.tolist, rows_of(leg.checkpoints, 4)):
-            saved[run.name, *clock] = saved[None, *clock] = run, leg, line
+            run.tip = leg
+        known.add(run, leg)
     for run in runs:
         _undo(run)
     return runs
+
+
+class _Known:
+    """The runs so far, by what a later leg can know them by."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[str | None, list[Run]] = {}
+        self._trained: dict[str | None, Run] = {}
+        self._saved: dict[Reading, list[tuple[Run, Leg, float, str]]] = {}
+
+    def add(self, run: Run, leg: Leg) -> None:
+        if leg.id is not None and run not in self._by_id.setdefault(leg.id, []):
+            self._by_id[leg.id].append(run)
+        if leg.trained:
+            self._trained[run.name] = run
+        rows = rows_of(leg.checkpoints, 4).tolist()
+        for (line, *clock), path in zip(rows, leg.checkpoint_paths, strict=True):
+            self._saved.setdefault(tuple(clock), []).append((run, leg, line, path))
+
+    def resumed_by(self, leg: Leg, latest: Run | None) -> Run | None:
+        """Return the run that the leg goes on with. `latest` has the leg before it."""
+        carried = leg.resumed == "checkpoint"
+        same = self._by_id.get(leg.id, []) if carried else []
+        if leg.continues and (not same or latest in same):
+            return latest
+        if not leg.is_resume:
+            return None
+        if not same:  # an id that is new to the file can stem only from a run that had none
+            run = self._guess(leg) if any(leg.start) else None
+            return None if run is None or (carried and run.id is not None) else run
+        # A restore before `bus.run` has no name yet, and keeps none if the process dies there.
+        named = [run for run in same if leg.name in (None, run.name, run.legs[-1].name)]
+        # Under another name, what starts from a finished run is a new one, such as a fine-tuning.
+        return next(reversed(named or [run for run in same if not run.tip.finished]), None)
+
+    def saving(self, run: Run, leg: Leg) -> tuple[Leg, float] | None:
+        """Return the leg and the line in which the run saved what this leg starts from."""
+        return next((save[1:3] for save in self._saves(leg) if save[0] is run), None)
+
+    def _guess(self, leg: Leg) -> Run | None:
+        savers = (run for run, *_ in self._saves(leg) if leg.name in (None, run.name))
+        return next(savers, self._trained.get(leg.name))
+
+    def _saves(self, leg: Leg) -> list[tuple[Run, Leg, float, str]]:
+        """Return the saves at the leg's start: those to the path it read first, then the latest."""
+        saves = reversed(self._saved.get(leg.start, []))
+        return sorted(saves, key=lambda save: save[3] != leg.restored_from)
 
 
 def _parent_by_clock(run: Run, start: Reading) -> tuple[Leg, float] | None:

@@ -1,5 +1,6 @@
 """A copy of what a trace line says about an event, to be encoded later or never."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from rlbus.events import Event
 from rlbus.events.types.infos import SingleInfo
 from rlbus.traces.format.lines import data_of
+from rlbus.utils import arrays
 
 _MAX_BYTES = 4096  # of one array or string
 _MAX_ITEMS = 256  # of one event, at all its depths together
@@ -39,6 +41,10 @@ def _copy_items(owner: Any, items: Iterable[tuple[Any, Any]], room: int) -> int:
         elif kind in (list, tuple) and len(item) < room:
             owner[key] = list(item)
             room = _copy_items(owner[key], enumerate(item), room - len(item))
-        elif not (kind in _FIXED or (kind is str and len(item) <= _MAX_BYTES)):
+        elif kind in _FIXED or (kind is str and len(item) <= _MAX_BYTES):
+            continue
+        elif arrays.is_tensor(item) and math.prod(item.shape) <= _MAX_BYTES // 4:
+            owner[key] = arrays.copy(item)  # on its device, so that the step need not wait for it
+        else:
             raise NotSmall
     return room

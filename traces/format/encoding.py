@@ -6,6 +6,7 @@ import functools
 import math
 import numbers
 import os
+import re
 import traceback
 from argparse import Namespace
 from collections import deque
@@ -18,8 +19,10 @@ import attrs
 import numpy as np
 import orjson
 
-MAX_LINE_BYTES = 2**16 - 32
-"""The longest encoded line: under 64 KiB, with room for the mark on a first line."""
+from rlbus.utils import arrays
+
+MAX_LINE_BYTES = 2**16 - 256
+"""The longest encoded line: under 64 KiB, with room for the marks on a first line."""
 
 SMALL_ARRAY = 64
 """Arrays with more elements are written as their shape, dtype and range."""
@@ -27,6 +30,7 @@ SMALL_ARRAY = 64
 _MAX_SCANNED = 2**26  # a range takes a pass over the array
 _MAX_VALUES = 2**15  # more cannot fit in a line, so a walk that meets more gives up
 _MAX_KEY = 200
+_KEY = re.compile(r"((?:[^.\\]|\\.)*)\.")
 _SUMMARY = {"shape", "dtype", "min", "max"}
 
 _dtype_name = functools.lru_cache(maxsize=64)(str)  # NumPy works each out in Python
@@ -78,6 +82,17 @@ def decoded_data(line: Mapping[str, Any]) -> dict[str, Any]:
     """Return a parsed line's `data` with NaN and infinity in the places of their nulls."""
     places = line.get("non_finite")
     return cast(dict[str, Any], _restored(line["data"], "data", places) if places else line["data"])
+
+
+def keys_to(line: Mapping[str, Any], place: str) -> list[str]:
+    """Return the keys that lead to a place in `non_finite`, or to the array that holds it."""
+    keys, node = [], dict(line)
+    for escaped in _KEY.findall(f"{place}."):
+        if not is_branch(node):
+            break
+        keys.append(re.sub(r"\\(.)", r"\1", escaped))
+        node = node.get(keys[-1], {})
+    return keys
 
 
 def is_branch(node: Any) -> bool:
@@ -165,7 +180,7 @@ class _Walk:
             elif kind is str:
                 if len(item) <= _MAX_KEY and item.isascii():
                     continue
-            elif kind is bool or item is None:
+            elif kind is bool or item is None or kind is orjson.Fragment:
                 continue
             plain[key] = self.value(item, _join(path, key), depth + 1)
         return plain
@@ -199,9 +214,9 @@ class _Walk:
             return _valid(type_name(value))
 
     def convert(self, value: Any, path: str, depth: int) -> Any:
-        if value is None or type(value) is bool:
+        if value is None or type(value) in (bool, orjson.Fragment):
             return value
-        if isinstance(value, np.ndarray):
+        if arrays.is_array(value):
             return self.array(value, path, depth)
         if isinstance(value, str):
             return self.text(value, path)
@@ -220,7 +235,7 @@ class _Walk:
             return self.nested(value, value, path, depth)
         if (fields := _fields(value)) is not None:
             return self.nested(value, fields, path, depth)
-        if hasattr(type(value), "tolist") and hasattr(type(value), "shape"):
+        if hasattr(type(value), "tolist") and hasattr(type(value), "shape"):  # such as a Series
             return self.array(value, path, depth)
         if isinstance(value, os.PathLike):
             return self.text(os.fsdecode(value), path)
@@ -273,13 +288,13 @@ class _Walk:
         return _valid(value)
 
     def array(self, value: Any, path: str, depth: int) -> Any:
-        """Take a NumPy array, or another library's tensor without moving a large one."""
+        """Take a NumPy array, or another library's tensor without moving a large and finite one."""
         shape = [int(length) for length in value.shape]
         size = math.prod(shape)
-        kind = value.dtype.kind if isinstance(value, np.ndarray) else None
         # An empty array of shape (1000000, 0) is a million lists.
         if (size or math.prod(filter(None, shape))) <= max(min(SMALL_ARRAY, self.limits.items), 1):
-            listed = value.tolist()
+            value = arrays.to_host(value)
+            listed, kind = value.tolist(), _kind(value)
             if kind in ("b", "i", "u") or (
                 kind == "f" and value.itemsize <= 8 and np.isfinite(value).all()
             ):
@@ -287,11 +302,19 @@ class _Walk:
                 return listed
             return self.value(listed, path, depth + (not shape and kind == "O"))
         summary: dict[str, Any] = {"shape": shape, "dtype": _dtype_name(value.dtype)}
-        if kind in ("b", "i", "u", "f") and 0 < size <= _MAX_SCANNED:
+        if not 0 < size <= _MAX_SCANNED:
+            value = None
+        elif arrays.is_tensor(value) and not arrays.all_finite(value):
+            value = arrays.to_host(value)  # worth the move, since a NaN must be named
+        if _kind(value) in ("b", "i", "u", "f"):
             for end, found in (("min", value.min()), ("max", value.max())):
                 summary[end] = self.value(found.item(), f"{path}.{end}", depth)
         self.spend(len(shape) + 4)
         return summary
+
+
+def _kind(value: Any) -> str | None:
+    return value.dtype.kind if isinstance(value, np.ndarray) else None
 
 
 def _fields(value: Any) -> dict[Any, Any] | None:

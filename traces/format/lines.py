@@ -2,15 +2,26 @@
 
 import functools
 import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import attrs
+import numpy as np
+import orjson
 
-from rlbus.events import AlgorithmInit, Bus, Event, event_name
+from rlbus.events import AlgorithmInit, Bus, EpisodesEnded, Event, event_name
 from rlbus.traces.format.encoding import type_name
 
 FORMAT = 1
 """The version of the line format."""
+
+ABORTED = "episodes_aborted"
+"""In place of an event's name: how many episodes of a batched trace were aborted together."""
+
+COLUMNS = {"slots": int, "returns": float, "lengths": int, "terminated": bool, "truncated": bool}
+"""The arrays of a batch of ended episodes."""
+
+_BATCH_ROWS = 512  # so many fit in a line, whatever their values
 
 _FRAMEWORK = frozenset(
     {
@@ -31,7 +42,10 @@ _FRAMEWORK = frozenset(
         "worker_set",
     }
 )
-_OPTIONAL = frozenset({"episode", "failed_event", "game_length", "game_return"})
+_OPTIONAL = frozenset(
+    {"episode", "failed_event", "game_length", "game_return", "repeated", "video"}
+)
+_UNWRITTEN = frozenset({"source", "runner", "announced", "in_batch", "owned"})
 
 
 class Fields(NamedTuple):
@@ -51,7 +65,7 @@ def fields_of(cls: type) -> Fields:
         if base.__module__.startswith("rlbus.events.")
         for field in attrs.fields(base)
     }
-    names = [f.name for f in attrs.fields(cls) if f.name not in ("source", "runner")]
+    names = [f.name for f in attrs.fields(cls) if f.name not in ours & _UNWRITTEN]
     optional = tuple(name for name in names if name in ours & _OPTIONAL)
     framework = tuple(name for name in names if name in ours & _FRAMEWORK)
     plain = tuple(name for name in names if name not in optional + framework)
@@ -60,6 +74,9 @@ def fields_of(cls: type) -> Fields:
 
 Stamp = dict[str, Any]
 """All of a line but its `data`."""
+
+Identity = tuple[str, str | None]
+"""A run's id, and what it was restored from: a `"checkpoint"`, a bare `"clock"`, or nothing."""
 
 
 class Lines:
@@ -73,6 +90,12 @@ class Lines:
 
     def line(self, event: Event) -> dict[str, Any]:
         return line_of(self.stamp(event), data_of(event))
+
+    def identity(self) -> Identity:
+        bus = self.bus
+        if bus.resumed:
+            return bus.run_id, "checkpoint"
+        return bus.run_id, None if self._restored is None else "clock"
 
     def stamp(self, event: Event) -> Stamp:
         """Number the event, and note the time and the clock."""
@@ -124,6 +147,23 @@ def data_of(event: Event) -> dict[str, Any]:
         if (value := getattr(event, name, None)) is not None:
             data[name] = type_name(value)
     return data
+
+
+def batch_data(event: EpisodesEnded, rows: Any = slice(None)) -> Iterator[dict[str, Any]]:
+    """Yield the `data` of the lines that hold these rows. All but the last say `more`."""
+    columns = {name: np.asarray(getattr(event, name), kind)[rows] for name, kind in COLUMNS.items()}
+    size = len(columns["slots"])
+    for start in range(0, size, _BATCH_ROWS):
+        end = start + _BATCH_ROWS
+        data: dict[str, Any] = {name: _whole(values[start:end]) for name, values in columns.items()}
+        yield {**data, "more": True} if end < size else data
+
+
+def _whole(values: Any) -> Any:
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
+        return values.tolist()  # for the encoder to note each place
+    values = np.ascontiguousarray(values)
+    return orjson.Fragment(orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY))
 
 
 def _summary(episode: Any) -> Any:

@@ -5,16 +5,23 @@ import gzip
 import io
 import operator
 import os
+import re
+import shutil
+import sys
+import tempfile
 import warnings
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import orjson
 
 from rlbus.events import Event, event_classes
-from rlbus.traces.format.lines import FORMAT
+from rlbus.traces.format.encoding import decoded_data
+from rlbus.traces.format.lines import ABORTED, COLUMNS, FORMAT
 from rlbus.utils.types import StrPath
 
 MAX_BYTES = 2**20
@@ -23,12 +30,20 @@ MAX_BYTES = 2**20
 MAX_DEPTH = 100
 """The deepest nesting that is read."""
 
+STDIN = "-"
+"""The path that means standard input."""
+
 Line = dict[str, Any]
+
+Place = float
+"""A line's number. A whole line that lost its end, and shares the next one's, has a half less."""
 
 _NUMBER = (float, int)
 _header = operator.itemgetter(
     "event", "time", "seq", "run", "source", "runner", "step", "episodes", "iteration", "data"
 )
+_FIRST_LINE = re.compile(rb'{"format":\d+,"(?:event|excerpt|run_id)":')
+_MAX_JOINED = 16  # writers in a row that were killed within their first line
 _LAST_TIME = 2**37  # in the year 6325; a time in milliseconds is later
 
 
@@ -51,11 +66,22 @@ def read_trace(
     *,
     skip_bad: bool = False,
 ) -> Iterator[Line]:
-    """Yield the lines of a plain or `.gz` trace as they were written, in constant memory.
+    """Yield a trace's lines as they were written, in constant memory.
 
-    `events` keeps only these events, given by name or by class (with its subclasses). A line
-    that a kill cut short is skipped with a `TraceWarning`. Other damage raises `TraceError`, or
-    with `skip_bad` is skipped and counted in one warning.
+    A line that a kill cut short is skipped with a `TraceWarning`. Work that a resume undid is
+    included.
+
+    Args:
+        path: A plain or `.gz` trace, or `"-"` for standard input.
+        events: Keep only these events, given by name or by class (with its subclasses).
+        skip_bad: Skip damaged lines, and count them in one `TraceWarning`.
+
+    Returns:
+        An iterator of dicts, in which NaN and infinity are `None` and listed in `non_finite`.
+
+    Raises:
+        TraceError: While iterating, if the file is missing, damaged, empty or not a trace.
+        TypeError: If `events` holds something other than names and event classes.
     """
     names = None if events is None else _names(events)
     lines = Reader(path, skip_bad=skip_bad).lines()
@@ -78,56 +104,71 @@ def _names(events: Any) -> set[str]:
 class Reader:
     """One trace file, which may be read several times. Only the first reading warns."""
 
-    def __init__(
-        self,
-        path: StrPath,
-        *,
-        skip_bad: bool = False,
-        progress: Callable[[int], None] | None = None,
-    ) -> None:
-        self.path = Path(path)
+    def __init__(self, path: StrPath, *, skip_bad: bool = False) -> None:
+        self.name = os.fsdecode(path)
+        self.path = None if path == STDIN else Path(path)
         self.skipped = 0
         """The damaged lines that the latest reading skipped."""
+        self.progress: Callable[[int], None] | None = None
+        """Is told now and then how many bytes have been read."""
+        self._label = "standard input" if self.path is None else self.name
         self._skip_bad = skip_bad
-        self._progress = progress  # is told now and then how many bytes have been read
+        self._copy: IO[bytes] | None = None
         self._readings = 0
         self._first_damage = ""
 
-    def lines(self, wait: Callable[[], None] | None = None) -> Iterator[tuple[int, Line]]:
-        """Yield each line after its number. With `wait`, call it at the end and read on."""
-        if self.path.is_dir():
-            raise TraceError(f"{self.path} is a folder; give a trace file")
-        if self._readings and not self.path.is_file():
-            raise TraceError(f"{self.path} must be read twice, so it must be a file and not a pipe")
+    def keep(self) -> None:
+        """Get ready to be read more than once: what a pipe gives goes to a temporary file."""
+        if self.path is None or self.path.is_fifo():
+            copy = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, copy.close)
+            with self._open() as file:
+                shutil.copyfileobj(file, copy)
+            self._copy = copy
+
+    def lines(self, wait: Callable[[], None] | None = None) -> Iterator[tuple[Place, Line]]:
+        """Yield each line after its number. With `wait`, call it at a file's end and read on."""
+        if self.path is not None and self.path.is_dir():
+            raise TraceError(f"{self._label} is a folder; give a trace file")
         self._readings += 1
         self.skipped = 0
         try:
-            with open(self.path, "rb") as file:
+            with self._open() as file:
                 yield from self._parsed(self._split(file, wait))
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise TraceError(f"cannot decompress {self.path}: {error}") from None
+            raise TraceError(f"cannot decompress {self._label}: {error}") from None
         except BrokenPipeError:  # from what `wait` printed
             raise
         except OSError as error:
-            raise TraceError(f"cannot read {self.path}: {error.strerror}") from error
+            raise TraceError(f"cannot read {self._label}: {error.strerror}") from error
 
     def warn(self, message: str) -> None:
         if self._readings == 1:
             warnings.warn(message, TraceWarning, stacklevel=2)
 
-    def _split(self, file: io.BufferedReader, wait: Callable[[], None] | None) -> Iterator[bytes]:
+    def _open(self) -> AbstractContextManager[IO[bytes]]:
+        if self._copy is not None:
+            self._copy.seek(0)
+            return nullcontext(self._copy)
+        return nullcontext(sys.stdin.buffer) if self.path is None else open(self.path, "rb")
+
+    def _split(self, file: IO[bytes], wait: Callable[[], None] | None) -> Iterator[bytes]:
         """Yield the raw lines. Of one that is too long, only enough to show that."""
         stream: Any = file
-        if self.path.suffix == ".gz":
+        if self.name.endswith(".gz"):
             stream, wait = io.BufferedReader(gzip.GzipFile(fileobj=file)), None
+        elif self.path is None or not self.path.is_file():
+            wait = None  # a pipe waits by itself
         read, count = stream.readline, 0
         while True:
             raw = read(MAX_BYTES + 1)
             while wait is not None and not raw.endswith(b"\n") and len(raw) <= MAX_BYTES:
                 wait()
-                now = os.stat(self.path)
+                now = os.stat(self.name)
                 if not os.path.samestat(now, os.fstat(file.fileno())) or now.st_size < file.tell():
-                    raise TraceError(f"{self.path} was replaced or shortened while it was followed")
+                    raise TraceError(
+                        f"{self._label} was replaced or shortened while it was followed"
+                    )
                 raw += read(MAX_BYTES + 1 - len(raw))
             if not raw:
                 return
@@ -135,10 +176,10 @@ class Reader:
             while len(raw) > MAX_BYTES and not raw.endswith(b"\n"):
                 raw = read(MAX_BYTES + 1)
             count += 1
-            if not count % 8192 and self._progress is not None:
-                self._progress(file.tell())
+            if not count % 8192 and self.progress is not None:
+                self.progress(file.tell())
 
-    def _parsed(self, raws: Iterator[bytes]) -> Iterator[tuple[int, Line]]:
+    def _parsed(self, raws: Iterator[bytes]) -> Iterator[tuple[Place, Line]]:
         found = cut = False
         # A broken line was cut by a kill if the file ends within it or a new writer begins next.
         held: tuple[int, _Damage] | None = None
@@ -154,10 +195,17 @@ class Reader:
                     self._damaged(*held, found)
                 held = None
             try:
-                line = _parse(raw)
+                try:
+                    line = _parse(raw)
+                except _Damage as damage:
+                    before, line = _unjoin(raw, damage)
+                    if before is None:
+                        self._was_cut(number)
+                    else:
+                        yield number - 0.5, before
                 if type(version := line.get("format")) is int and version > FORMAT:
                     raise TraceError(
-                        f"{self.path}, line {number}: the trace has format {version} and this "
+                        f"{self._label}, line {number}: the trace has format {version} and this "
                         f"rlbus reads format {FORMAT}; a newer format needs a newer rlbus"
                     )
                 _check(line)
@@ -175,24 +223,24 @@ class Reader:
         if held is not None:
             self._damaged(*held, found)
         if not found and self.skipped:
-            raise TraceError(f"{self.path} is not an rlbus trace: {self._first_damage}")
+            raise TraceError(f"{self._label} is not an rlbus trace: {self._first_damage}")
         if not found:
-            raise TraceError(f"{self.path} " + ("has no whole line" if cut else "is empty"))
+            raise TraceError(f"{self._label} " + ("has no whole line" if cut else "is empty"))
         if self.skipped:
             self.warn(
-                f"{self.path}: skipped {self.skipped:,} damaged line(s); {self._first_damage}"
+                f"{self._label}: skipped {self.skipped:,} damaged line(s); {self._first_damage}"
             )
 
     def _was_cut(self, number: int) -> None:
-        self.warn(f"{self.path}, line {number}: skipped a line cut short, as by a kill")
+        self.warn(f"{self._label}, line {number}: skipped a line cut short, as by a kill")
 
     def _damaged(self, number: int, damage: _Damage, is_trace: bool) -> None:
         what = f"line {number} {damage.why}"
         if not self._skip_bad:
             raise TraceError(
-                f"{self.path} is damaged: {what}; --skip-bad (skip_bad=True) reads past it"
+                f"{self._label} is damaged: {what}; --skip-bad (skip_bad=True) reads past it"
                 if is_trace
-                else f"{self.path} is not an rlbus trace, or its start is damaged: {what}"
+                else f"{self._label} is not an rlbus trace, or its start is damaged: {what}"
             ) from None
         if not self.skipped:
             self._first_damage = what
@@ -208,7 +256,7 @@ def _parse(raw: bytes) -> Line:
         if "depth" in error.msg:
             raise _Damage(f"is nested deeper than the limit of {MAX_DEPTH}") from None
         # A power cut can leave zeros where the last lines were.
-        maybe_cut = raw[:2].rstrip() in (b"{", b'{"', b"\0\0") and b"}\r{" not in raw
+        maybe_cut = raw[:2].rstrip() in (b"{", b'{"', b"{{", b"\0\0") and b"}\r{" not in raw
         raise _Damage(f"is not JSON in UTF-8 ({error.msg})", maybe_cut=maybe_cut) from None
     if type(line) is not dict:
         raise _Damage("is not a JSON object")
@@ -220,6 +268,25 @@ def _parse(raw: bytes) -> Line:
         if level:
             raise _Damage(f"is nested deeper than the limit of {MAX_DEPTH}")
     return line
+
+
+def _unjoin(raw: bytes, damage: _Damage) -> tuple[Line | None, Line]:
+    """Part a killed writer's last line from the first line that `cat` put straight after it.
+
+    Return the one if it is whole, and the other. Raise `damage` if this is no such pair.
+    """
+    starts = [match.start() for match in _FIRST_LINE.finditer(raw, 1)] if damage.maybe_cut else []
+    for start in starts[:_MAX_JOINED]:
+        try:
+            first = _parse(raw[start:])
+        except _Damage:
+            continue
+        try:
+            _check(last := _parse(raw[:start].removesuffix(codecs.BOM_UTF8)))
+        except _Damage:
+            return None, first
+        return last, first
+    raise damage
 
 
 def _check(line: Line) -> None:
@@ -249,6 +316,8 @@ def _check(line: Line) -> None:
         and [type(count) is int and count >= 0 for count in restored] == [True] * 3
     ):
         raise _Damage("has a wrong kind of `restored`")
+    if type(line.get("run_id", "")) is not str:
+        raise _Damage("has a `run_id` that is not text")
     places = line.get("non_finite", ())
     if places != () and not (
         type(places) is dict and all(v in ("nan", "inf", "-inf") for v in places.values())
@@ -262,3 +331,16 @@ def _check(line: Line) -> None:
             and (type(data.get("game_return", 0)) in _NUMBER or "data.game_return" in places)
         ):
             raise _Damage("has an episode whose return or length is not a number")
+    elif event == "episodes_ended" and not _is_batch(decoded_data(line)):
+        raise _Damage("has episodes whose columns differ in length, or are not numbers")
+    elif event == ABORTED and type(data.get("count")) is not int:
+        raise _Damage("has a `count` that is not a whole number")
+
+
+def _is_batch(data: dict[str, Any]) -> bool:
+    return all(
+        type(column := data.get(name)) is list
+        and len(column) == len(data["slots"]) > 0
+        and set(map(type, column)) <= {kind, int}
+        for name, kind in COLUMNS.items()
+    )

@@ -2,9 +2,13 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
-from rlbus.traces.format.lines import FORMAT
+from rlbus.traces.format.encoding import encode
+from rlbus.traces.format.lines import FORMAT, Identity
 from rlbus.utils.types import StrPath
+
+_MAX_ID = 128
 
 
 def checked_path(path: StrPath) -> Path:
@@ -17,29 +21,54 @@ def checked_path(path: StrPath) -> Path:
     return path
 
 
-def as_first(line: bytes) -> bytes:
-    """Mark an encoded line as the first of its writer."""
-    return b'{"format":%d,%b' % (FORMAT, line[1:])
+class Marks:
+    """Adds what a writer says once: its format, and each change of the run's identity."""
+
+    def __init__(self, *, excerpt: bool = False) -> None:
+        self.is_first = True
+        self._identity: Identity | None = None
+        self._excerpt = excerpt
+
+    def add(self, line: bytes, identity: Identity | None) -> bytes:
+        if not self.is_first and identity == self._identity:
+            return line
+        marks: dict[str, Any] = {"format": FORMAT} if self.is_first else {}
+        if self._excerpt:
+            marks["excerpt"] = True
+        if identity is not None:
+            marks["run_id"] = str(identity[0])[:_MAX_ID]
+            if identity[1] is not None:
+                marks["resumed"] = identity[1]
+        return b"%b,%b" % (encode(marks).removesuffix(b"}\n"), line[1:])
+
+    def written(self, identity: Identity | None) -> None:
+        self.is_first, self._identity = False, identity
 
 
 class TraceFile:
-    """A file open for appending. Each line is with the operating system when `write` returns."""
+    """A file open for appending. Each line is with the operating system when `write` returns.
 
-    def __init__(self, path: Path) -> None:
+    An `excerpt` repeats a part of a run, so a search of its folder passes over it.
+    """
+
+    def __init__(self, path: Path, *, excerpt: bool = False) -> None:
         self.path = path
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = open(path, "ab", buffering=0)  # noqa: SIM115
-        self._fresh = True
+        self._marks = Marks(excerpt=excerpt)
+        self._ends_whole = False  # as far as is known
 
-    def write(self, line: bytes) -> None:
+    def write(self, line: bytes, identity: Identity | None = None) -> None:
         try:
-            if self._fresh:
-                line = b"\n" * self._ends_midway() + as_first(line)
-            # After a write that fails partway, the next begins as a new writer does after a kill.
-            self._fresh = True
+            # Readers forgive a cut line only before a first line, so the next is marked as one.
+            is_cut = not self._ends_whole and self._ends_midway()
+            self._marks.is_first |= is_cut
+            line = b"\n" * is_cut + self._marks.add(line, identity)
+            self._ends_whole = False
             while (written := self._file.write(line)) < len(line):
                 line = line[written:]
-            self._fresh = False
+            self._ends_whole = True
+            self._marks.written(identity)
         except OSError as error:  # a full disk names no file
             raise OSError(error.errno, error.strerror, str(self.path)) from error
 

@@ -91,6 +91,7 @@ def test_every_field_is_written_as_a_trace_wrote_it_at_the_time(bus, path, tmp_p
         for file in (path, tmp_path / "trace.jsonl")
     )
     assert len(found) == 7
+    assert found[0].pop("excerpt")
     assert found == expected
 
 

@@ -1,11 +1,12 @@
 """Summaries, lines and plain data as text that is safe in a terminal."""
 
+import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
+from itertools import groupby
 from typing import Any
 
-from rlbus.traces.analysis.summary import RECENT
 from rlbus.traces.format.encoding import decoded_data, is_branch
 from rlbus.traces.format.reading import Line
 from rlbus.utils.text import number, printable
@@ -50,11 +51,13 @@ def summary_rows(summary: dict[str, Any], *, charted: bool = False) -> Iterator[
     yield "duration", f"{duration(summary['duration_s'])}, from {date(summary['started'])}"
     progress = "{steps:,} steps, {episodes:,} episodes, {iterations:,} iterations"
     yield "progress", progress.format_map(summary)
+    if aborted := summary["aborted_episodes"]:
+        yield "aborted", f"{aborted:,} episodes were reset or closed midway, and have no return"
     if rate := summary["steps_per_second"]:
         yield "rate", f"{number(rate)} steps/s"
     if returns := summary["returns"]:
         yield "return", f"first {number(returns['first'])}, {_best_and_last(returns)}"
-        recent = f"mean of the last {min(returns['count'], RECENT)}"
+        recent = f"mean of the last {summary['recent_episodes']:,}"
         line = "" if charted else f"{sparkline(returns['trend'])}  "
         yield "", f"{line}{recent}: {number(returns['recent_mean'])}"
     else:
@@ -76,13 +79,13 @@ def summary_rows(summary: dict[str, Any], *, charted: bool = False) -> Iterator[
     yield from _listed("resumes", [resume_text(resume) for resume in summary["resumes"]])
     if summary["undone_steps"]:
         yield "", f"{summary['undone_steps']:,} steps were undone, and count only in time and rate"
+    yield from _labelled("config", map(change_text, summary["config_changes"]))
     failure = "{handler} on {event}, {count:,}x from step {first_step:,}: {error}"
     yield from _listed(
         "failures", [*map(failure.format_map, summary["handler_failures"])] or ["none"]
     )
-    odd = summary["first_non_finite"]
-    where = "{path} = {value} in {event} at step {step:,} (line {line})"
-    yield "non-finite", where.format_map(odd) if odd else "none"
+    yield from _labelled("errors", _error_lines(summary["errors"], tracebacks=not charted))
+    yield from _labelled("non-finite", [*_non_finite_lines(summary["non_finite"])] or ["none"])
     if not charted:
         yield "time", _times(summary["time_s"], summary["duration_s"])
 
@@ -94,6 +97,60 @@ def resume_text(resume: dict[str, Any]) -> str:
     return f"{text}; it was {resume['after']} at step {resume['after_step']:,}"
 
 
+def error_text(error: dict[str, Any]) -> str:
+    """Describe an entry of a summary's `errors`, without its traceback."""
+    when = f"{error['count']:,}x from step" if error["count"] > 1 else "at step"
+    text = f"{error['type']}: {error['message']}".removesuffix(": ")
+    text += f"; {when} {error['step']:,}"
+    if error["handlers"]:
+        text += f", in {', '.join(error['handlers'])}"
+    if error["fatal"]:
+        text += "; it ended the run" + ", which was resumed" * error["resumed"]
+    return text
+
+
+def non_finite_text(entry: dict[str, Any]) -> str:
+    """Describe an entry of a summary's `non_finite`."""
+    source = "" if entry["source"] == "train" else f" of {entry['source']}"
+    return (
+        f"{entry['key']} = {entry['value']} in {entry['event']}{source} at step {entry['step']:,}"
+    )
+
+
+def change_text(change: dict[str, Any]) -> str:
+    """Describe an entry of a summary's `config_changes`."""
+    before, after = (
+        setting_text(change[side]) if side in change else "(not set)"
+        for side in ("before", "after")
+    )
+    return f"{change['key']} changed from {before} to {after} at step {change['step']:,}"
+
+
+def setting_text(value: Any) -> str:
+    """Write a config's value in full.
+
+    >>> setting_text([0.5, None]), setting_text(-math.inf), setting_text("relu")
+    ('[0.5, null]', '-inf', 'relu')
+    """
+    if isinstance(value, str | float):
+        return str(value)
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _error_lines(errors: list[dict[str, Any]], *, tracebacks: bool) -> Iterator[str]:
+    for error in errors:
+        yield error_text(error)
+        if tracebacks:
+            yield from (f"  {line}" for line in error["traceback"].split("\n") if line)
+
+
+def _non_finite_lines(entries: list[dict[str, Any]]) -> Iterator[str]:
+    """One NaN soon spreads to every key, so those that turned together share a line."""
+    for _, group in groupby(entries, lambda entry: non_finite_text({**entry, "key": ""})):
+        together = list(group)
+        yield non_finite_text({**together[0], "key": ", ".join(one["key"] for one in together)})
+
+
 def _best_and_last(figures: dict[str, Any]) -> str:
     last = f"last {number(figures['last'])}"
     if figures["best"] is None:
@@ -101,9 +158,12 @@ def _best_and_last(figures: dict[str, Any]) -> str:
     return f"best {number(figures['best'])} (step {figures['best_step']:,}), {last}"
 
 
+def _labelled(label: str, texts: Iterable[str]) -> Iterator[tuple[str, str]]:
+    return (("" if place else label, text) for place, text in enumerate(texts))
+
+
 def _listed(label: str, texts: list[str]) -> Iterator[tuple[str, str]]:
-    for place, text in enumerate(texts[:_LISTED]):
-        yield "" if place else label, text
+    yield from _labelled(label, texts[:_LISTED])
     if len(texts) > _LISTED:
         yield "", f"and {len(texts) - _LISTED:,} more"
 

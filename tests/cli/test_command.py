@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from rlbus import kernels
 from rlbus.cli import main as cli
+from rlbus.cli import shared
 from rlbus.events import TrainResult
 
 SCRIPT = Path(sys.executable).with_name("rlbus")
@@ -17,7 +19,7 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs pipes and signals")
 
 
 def test_help_and_version(rlbus):
-    assert rlbus("--version").out == f"rlbus {version('rlbus')}\n"
+    assert rlbus("--version").out == f"rlbus {version('rlbus')}\nkernels: {kernels.describe()}\n"
     assert "Examples:\n" in rlbus("--help").out
     for command in cli.rlbus.commands:
         assert f"Examples:\n    rlbus {command} " in rlbus(command, "--help").out
@@ -79,7 +81,7 @@ def test_text_stays_text_in_a_terminal(process, path, rlbus, monkeypatch):
     ("args", "status", "cause"),
     [
         ("summary missing.jsonl", 1, "missing.jsonl: No such file"),
-        ("show .", 1, "is a folder"),
+        ("show empty", 1, "the folder empty holds no trace"),
         ("summary trace.jsonl bad.jsonl", 1, "bad.jsonl is not an rlbus trace"),
         ("show trace.jsonl --last -1", 2, "--last"),
         ("export trace.jsonl -o x", 2, "Missing option '--to'"),
@@ -93,6 +95,7 @@ def test_text_stays_text_in_a_terminal(process, path, rlbus, monkeypatch):
 def test_bad_input_gets_one_line(resumed, rlbus, monkeypatch, args, status, cause):
     monkeypatch.chdir(resumed.parent)
     Path("bad.jsonl").write_text("{}\n")
+    Path("empty").mkdir()
     printed = rlbus(*args.split(), status=status)
     (line,) = printed.err.splitlines()
     assert line.startswith("rlbus: error: ")
@@ -116,7 +119,7 @@ def test_skip_bad_counts_and_warns_once(resumed, rlbus, summaries, tmp_path):
 
 
 def test_a_long_file_shows_progress_on_a_terminal_only(resumed, rlbus, monkeypatch):
-    monkeypatch.setattr(cli, "_LONG_FILE", 1000)
+    monkeypatch.setattr(shared, "LONG_READ", 1000)
     monkeypatch.setenv("TTY_COMPATIBLE", "0")
     assert rlbus("summary", resumed).err == ""
     monkeypatch.setenv("TTY_COMPATIBLE", "1")

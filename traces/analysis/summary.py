@@ -1,5 +1,6 @@
 """What happened in a run, as plain data."""
 
+import re
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +14,7 @@ RECENT = 100
 """The number of episodes in the latest mean return."""
 
 _TREND_POINTS = 32
+_NAN_STOP = re.compile(r" is (nan|-?inf)$")  # the reason that `StopOnNaN` gives
 
 
 def summarise(run: Run) -> dict[str, Any]:
@@ -25,26 +27,46 @@ def summarise(run: Run) -> dict[str, Any]:
     returns = run.kept("returns", 3)
     duration = sum(leg.duration for leg in legs)
     taken = sum(leg.end[0] - leg.start[0] for leg in legs)
+    ending = _ending(final)
+    is_stopped = ending["status"] == "stopped"
+    first_non_finite = (leg.troubles.first_non_finite for leg in legs)
     return {
         "run": run.name,
-        **_ending(final),
+        "run_id": run.id,
+        **ending,
+        "stopped_for_nan": is_stopped and bool(_NAN_STOP.search(ending["reason"] or "")),
+        "stopped_for_signal": is_stopped and final.stopped_by_signal,
         "started": legs[0].began,
         "duration_s": duration,
         "steps": steps,
         # A loop that emits its own episodes may not tell the clock.
         "episodes": episodes or len(returns),
+        "aborted_episodes": int(run.kept("aborted", 3)[:, 2].sum()),
         "iterations": iterations,
         "steps_per_second": taken / duration if duration and taken else None,
         "returns": _returns(returns),
+        "recent_episodes": len(recent(returns)),
         "other_sources": _other_sources(run),
         "evaluations": _evaluations(run.kept("evaluations", 3)),
         "checkpoints": _checkpoints(run),
         "resumes": _resumes(run),
         "undone_steps": taken - _kept_steps(run),
         "handler_failures": _failures(run),
-        "first_non_finite": next((leg.non_finite for leg in legs if leg.non_finite), None),
+        "errors": _errors(run),
+        "kills": _kills(run),
+        "first_non_finite": next(filter(None, first_non_finite), None),
+        "non_finite": _non_finite(run),
+        "config": run.config,
+        "config_changes": _config_changes(run),
         "time_s": _times(run, duration),
     }
+
+
+def recent(returns: Rows) -> Rows:
+    """Return the rows of the last `RECENT` episodes, and of any that ended together with them."""
+    if len(returns) <= RECENT:
+        return returns
+    return returns[np.searchsorted(returns[:, 0], returns[-RECENT, 0]) :]
 
 
 def _ending(leg: Leg) -> dict[str, Any]:
@@ -75,7 +97,7 @@ def _returns(rows: Rows) -> dict[str, Any] | None:
         "first": float(values[0]),
         **_best(rows),
         "last": float(values[-1]),
-        "recent_mean": _mean(values[-RECENT:]),
+        "recent_mean": _mean(recent(rows)[:, 2]),
         "trend": _trend(rows[:, 1], values),
     }
 
@@ -116,7 +138,7 @@ def _checkpoints(run: Run) -> dict[str, Any] | None:
 def _resumes(run: Run) -> list[dict[str, Any]]:
     first = run.legs[0]
     pairs: list[tuple[Leg | None, Leg]] = [*pairwise(run.legs)]
-    if first.inherits and any(first.start):  # what came before is in another file
+    if first.is_resume and any(first.start):  # what came before is in another file
         pairs.insert(0, (None, first))
     return [
         {
@@ -152,6 +174,56 @@ def _failures(run: Run) -> list[dict[str, Any]]:
             }
             found.setdefault((handler, kind), first)["count"] += len(failure.steps)
     return list(found.values())
+
+
+def _went_on(run: Run, place: int) -> bool:
+    return any(leg.initialised or leg.trained for leg in run.legs[place + 1 :])
+
+
+def _errors(run: Run) -> list[dict[str, Any]]:
+    found: dict[tuple[str, ...], dict[str, Any]] = {}
+    for place, leg in enumerate(run.legs):
+        for key, error in leg.troubles.errors.items():
+            entry = found.setdefault(key, {**error, "count": 0, "resumed": False})
+            entry["count"] += error["count"]
+            entry["handlers"] = list(dict.fromkeys(entry["handlers"] + error["handlers"]))
+            if error["fatal"]:
+                entry.update(fatal=True, resumed=_went_on(run, place))
+    return list(found.values())
+
+
+def _kills(run: Run) -> list[dict[str, Any]]:
+    """List the processes that began the run and never ended it. The last may still be at work."""
+    continued = {before for before, leg in pairwise(run.legs) if leg.continues}
+    return [
+        {"step": leg.end[0], "resumed": _went_on(run, place)}
+        for place, leg in enumerate(run.legs)
+        if leg.initialised and leg.ending is None and leg not in continued
+    ]
+
+
+def _non_finite(run: Run) -> list[dict[str, Any]]:
+    found: dict[tuple[str, ...], dict[str, Any]] = {}
+    for leg in run.legs:
+        for key, entry in leg.troubles.non_finite.items():
+            found.setdefault(key, {**entry, "count": 0})["count"] += entry["count"]
+    return list(found.values())
+
+
+def _config_changes(run: Run) -> list[dict[str, Any]]:
+    """`before` or `after` is left out where that config lacked the key."""
+    changes = []
+    for (_, before), (step, after) in pairwise(run.configs()):
+        for key in before | after:
+            sides = {"before": before, "after": after}
+            values = {side: config[key] for side, config in sides.items() if key in config}
+            if len(values) == 1 or not _is_same(before[key], after[key]):
+                changes.append({"key": key, "step": step, **values})
+    return changes
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    return bool(one == other) or repr(one) == repr(other)  # NaN too, at any depth
 
 
 def _times(run: Run, duration: float) -> dict[str, float | None]:

@@ -1,7 +1,7 @@
 """Playing a policy on a wrapped environment, and keeping what happens as a time-major batch."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,15 +9,12 @@ from gymnasium.vector import AutoresetMode
 
 from rlbus.adapters.gymnasium import BusEnv, BusVectorEnv
 from rlbus.connectors import PolicyOutput
-from rlbus.connectors.spaces.layout import (
-    ARRAY_SPACES,
-    Layout,
-    add_row_axis,
-    is_list_of_arrays,
-    to_numpy,
-)
+from rlbus.connectors.spaces.layout import ARRAY_SPACES, Layout, add_row_axis
 from rlbus.events import Bus, EnvStep
-from rlbus.utils.trees import copy_arrays, leaves, map_leaves, stack_rows, take_rows, with_rows
+from rlbus.utils import trees
+from rlbus.utils.arrays import to_host
+from rlbus.utils.trees import copy_arrays, map_leaves, stack_rows, take_rows, with_rows
+from rlbus.utils.types import Tree
 
 COLUMNS = ("obs", "actions", "rewards", "next_obs", "terminated", "truncated", "first")
 
@@ -43,8 +40,8 @@ class Rollout:
         self._observations = Layout(spaces[0], "the observation")
         self._actions = Layout(spaces[1], "the policy's action")
         self._obs: Any = None
-        self._ended: Any = None
-        self._step: EnvStep | None = None
+        self._ended = np.zeros(self.slots, bool)
+        self._heard: list[EnvStep] = []
         self._clock = bus.clock
         bus.subscribe(EnvStep, self._hear, priority=-math.inf, source="train")
 
@@ -56,51 +53,35 @@ class Rollout:
             # Resets wait until they are needed, so that a round holds the observations it counted.
             if self._obs is None:
                 env.reset(seed=self._seed)
-            elif not self._autoresets and 1 in self._ended.tobytes():
-                env.reset(options=None if single else {"reset_mask": self._ended})
+            elif not self._autoresets and self._ended.any():
+                env.reset(options=None if single else {"reset_mask": self._ended.copy()})
             obs, extras = self._obs, None
             action = policy(copy_arrays(take_rows(obs, 0) if single else obs))
             if isinstance(action, PolicyOutput):
                 action, extras = action.action, dict(action.extras)
-            outputs.append(_kept(add_row_axis(extras) if single else extras) if extras else {})
-            self._step = None
+            outputs.append(_kept(add_row_axis(extras or {}) if single else extras or {}))
+            self._heard.clear()
             env.step(action, extras)
-            rows.append((obs, *self._transition()))
+            step = self._heard[0]  # same-step autoreset follows the transition with a second event
+            others = _kept((step.reward, step.terminated, step.truncated, step.first))
+            rows.append((obs, copy_arrays(step.policy_action), step.obs, others))
             progress.append((clock.steps, clock.episodes))
-        obs, actions, rewards, next_obs, *flags = zip(*rows, strict=True)
-        columns = (
-            _stack(self._observations, [self._observations.split(one) for one in obs]),
-            _stack(self._actions, actions),
-            np.array(rewards),
-            _stack(self._observations, [self._observations.split(one) for one in next_obs]),
-            *(np.frombuffer(b"".join(one), bool).reshape(steps, -1).copy() for one in flags),
-        )
+        obs, actions, next_obs, others = zip(*rows, strict=True)
+        rewards, *flags = stack_rows(others)
+        obs, next_obs = _stack(self._observations, obs), _stack(self._observations, next_obs)
+        columns = obs, _stack(self._actions, actions), rewards, next_obs, *flags
         batch = {**dict(zip(COLUMNS, columns, strict=True)), **self._stack_extras(outputs)}
         if callable(getattr(policy, "value", None)):
-            for name, source in (("values", "obs"), ("next_values", "next_obs")):
+            for name, source in (("values", obs), ("next_values", next_obs)):
                 if name not in batch:
-                    batch[name] = self._values(policy, batch[source], steps)
+                    batch[name] = self._values(policy, source, steps)
         return batch, progress
 
     def _hear(self, event: EnvStep) -> None:
-        if self._step is None:  # same-step autoreset follows the transition with a second event
-            self._step = event
-        self._obs = (
-            event.obs if event.slots is None else with_rows(self._obs, event.slots, event.obs)
-        )
-        if not self._autoresets:
-            ended = event.terminated | event.truncated
-            self._ended = (
-                ended if event.slots is None else with_rows(self._ended, event.slots, ended)
-            )
-
-    def _transition(self) -> tuple[Any, ...]:
-        """Return the step's columns, with copies of those whose buffers may be used again."""
-        step = self._step
-        assert step is not None
-        actions = list(map(_copied, self._actions.split(step.policy_action)))
-        flags = step.terminated.tobytes(), step.truncated.tobytes(), step.first.tobytes()
-        return actions, step.reward.copy(), step.obs, *flags
+        self._heard.append(event)
+        slots = slice(None) if event.slots is None else event.slots
+        self._obs = event.obs if event.slots is None else with_rows(self._obs, slots, event.obs)
+        self._ended[slots] = event.terminated | event.truncated
 
     def _stack_extras(self, outputs: list[dict[str, Any]]) -> dict[str, Any]:
         names = outputs[0].keys()
@@ -113,7 +94,7 @@ class Rollout:
                 )
         columns: dict[str, Any] = stack_rows(outputs)
         for name, column in columns.items():
-            for leaf in leaves(column):
+            for leaf in trees.leaves(column):
                 if leaf.shape[1:2] != (self.slots,):
                     raise ValueError(
                         f"the policy's extra {name!r} must have a row for each of "
@@ -134,26 +115,20 @@ class Rollout:
 
 
 def _copied(leaf: Any) -> Any:
-    return leaf.copy() if type(leaf) is np.ndarray else np.array(to_numpy(leaf))
+    return np.array(to_host(leaf))
 
 
-def _kept(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _kept(sub) for key, sub in value.items()}
-    if isinstance(value, tuple) or is_list_of_arrays(value):
-        return tuple(map(_kept, value))
-    return _copied(value)
+def _kept(value: Tree) -> Tree:
+    return map_leaves(_copied, value, branch=trees.is_state)
 
 
-def _stack(layout: Layout, steps: Sequence[list[Any]]) -> Any:
+def _stack(layout: Layout, steps: Sequence[Tree]) -> Tree:
     """Join each step's leaves. Those that are not arrays, such as text, go in object arrays."""
+    columns = zip(*map(layout.split, steps), strict=True)
     stacked = []
-    for space, column in zip(layout.leaves, zip(*steps, strict=True), strict=True):
+    for space, column in zip(layout.leaves, columns, strict=True):
         if isinstance(space, ARRAY_SPACES):
-            stacked.append(np.array(column))
-            continue
-        objects = np.empty((len(column), len(column[0])), object)
-        for step, slot in np.ndindex(objects.shape):
-            objects[step, slot] = column[step][slot]
-        stacked.append(objects)
+            stacked.append(np.array([to_host(leaf) for leaf in column]))
+        else:
+            stacked.append(np.array([np.fromiter(leaf, object) for leaf in column]))
     return layout.join(stacked)

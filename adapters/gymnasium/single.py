@@ -1,5 +1,6 @@
 """The wrapper of a single gymnasium environment, which is a batch of one."""
 
+from contextlib import closing
 from typing import Any, SupportsFloat
 
 import numpy as np
@@ -14,9 +15,6 @@ from rlbus.connectors.spaces.layout import Layout, add_row_axis
 from rlbus.events import Bus, EnvReset, EnvStep
 from rlbus.events.types.infos import SingleInfo
 from rlbus.utils.trees import take_rows
-
-# Read-only, so every event can share them.
-_NO, _YES = np.frombuffer(b"\0", bool), np.frombuffer(b"\1", bool)
 
 
 class BusEnv(Wrapper[Any, Any, Any, Any]):
@@ -78,9 +76,8 @@ class BusEnv(Wrapper[Any, Any, Any, Any]):
             EnvStep(
                 obs=self._observations.batch_of_one(obs),
                 reward=np.array(reward, float).reshape(1),
-                terminated=_YES if terminated else _NO,
-                truncated=_YES if truncated else _NO,
-                first=_NO,
+                terminated=np.array([bool(terminated)]),
+                truncated=np.array([bool(truncated)]),
                 action=sent,
                 policy_action=chosen,
                 info=SingleInfo(info),
@@ -92,17 +89,14 @@ class BusEnv(Wrapper[Any, Any, Any, Any]):
         return _bare(event, obs), reward, terminated, truncated, info
 
     def close(self) -> None:
-        try:
+        with closing(self.env):
             self._feed.close()
-        finally:
-            self.env.close()  # type: ignore[no-untyped-call]
 
     def _start(self, obs: Any, info: dict[str, Any]) -> Any:
-        feed = self._feed
-        feed.memory.update(began=True, ended=False)
+        self._feed.memory.update(began=True, ended=False)
         batch = self._observations.batch_of_one(obs)
-        event = EnvStep.start(batch, info=SingleInfo(info), source=feed.source)
-        return _bare(feed.bus.emit(event), obs)
+        event = EnvStep.start(batch, info=SingleInfo(info), source=self._feed.source)
+        return _bare(self._feed.bus.emit(event), obs)
 
 
 def _bare(event: EnvStep, obs: Any) -> Any:

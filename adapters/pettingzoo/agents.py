@@ -30,7 +30,7 @@ class Agents:
 
     def __init__(self, env: Any, pipelines: Sequence[Pipeline]) -> None:
         self._env = env
-        self._pipelines = pipelines
+        self.pipelines = pipelines
         self._profiles: dict[Hashable, Profile] = {}
         self._groups: dict[Hashable, int] = {}
         self._kinds: list[Any] = []
@@ -57,7 +57,7 @@ class Agents:
     def blank_action(self, agent: Hashable) -> Any:
         """Return the zeros with which connectors pad past actions, for one who never acted."""
         layout = self[agent].actions
-        if not self._pipelines or not all(isinstance(s, ARRAY_SPACES) for s in layout.leaves):
+        if not self.pipelines or not all(isinstance(s, ARRAY_SPACES) for s in layout.leaves):
             return None
         return layout.batch_of_one(layout.zeros())
 
@@ -69,7 +69,7 @@ class Agents:
 
     def _profile(self, agent: Hashable, raw: tuple[Space[Any], Space[Any]]) -> Profile:
         spaces = raw
-        for pipeline in self._pipelines:
+        for pipeline in self.pipelines:
             spaces = pipeline.setup_agent(agent, *spaces)
         # An object for each agent, since a space holds the generator that samples from it.
         observation_space, action_space = (
@@ -82,7 +82,7 @@ class Agents:
             action_space,
             Layout(raw[0], f"the observation of agent {agent!r}"),
             Layout(action_space, f"the action of agent {agent!r}"),
-            [pipeline.policy_for(agent) for pipeline in self._pipelines],
+            [pipeline.policy_for(agent) for pipeline in self.pipelines],
         )
 
 
@@ -97,6 +97,8 @@ def join_rows(rows: Iterable[Any], agents: Sequence[Hashable], what: str) -> Any
 
 
 def _concatenate(*parts: Any) -> Any:
+    if parts[0] is None:
+        return None
     if isinstance(parts[0], np.ndarray):
         return np.concatenate(parts)
     return [value for part in parts for value in part]

@@ -2,7 +2,8 @@
 
 import itertools
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from contextlib import closing
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +17,7 @@ from rlbus.adapters.pettingzoo.agents import Agents, join_rows
 from rlbus.connectors import Pipeline
 from rlbus.connectors.spaces.layout import add_row_axis
 from rlbus.events import Bus, EnvReset, EnvStep
-from rlbus.events.bus.dispatch import first_of
+from rlbus.events.bus.errors import HeldErrors
 from rlbus.utils.trees import copy_arrays, take_rows
 
 ByAgent = dict[Any, Any]
@@ -38,19 +39,6 @@ class _Row:
     policy_action: Any = None
 
 
-class _GameFeed(Feed):
-    """Lets the wrapper emit what it owes before the episodes are aborted, whoever closes it."""
-
-    before_close: Callable[[], None] | None = None
-
-    def close(self) -> None:
-        try:
-            if self.before_close is not None and self._bus is not None:
-                self.before_close()
-        finally:
-            super().close()
-
-
 class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
     """What `wrap` returns."""
 
@@ -59,7 +47,7 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
     ) -> None:
         super().__init__(env)
         possible = getattr(env, "possible_agents", ())
-        self._feed = _GameFeed(
+        self._feed = Feed(
             bus,
             pipeline,
             env=env,
@@ -72,11 +60,9 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
             # the reward that it got on joining. `left` is the set of those who left this game.
             memory={"seats": {}, "left": {}},
         )
-        self._feed.before_close = self._leave_game
+        self._feed.leaving.callback(self._leave_game)
         self._memory = self._feed.memory
-        pipelines = attached_pipelines(bus, source)
-        self._has_pipeline = bool(pipelines)
-        self._agents = Agents(env, pipelines)
+        self._agents = Agents(env, attached_pipelines(bus, source))
 
     def observation_space(self, agent: Hashable) -> Space[Any]:
         return self._agents[agent].observation_space
@@ -121,23 +107,22 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
         obs, rewards, terminations, truncations, infos = result = self.env.step(sent)
         try:
             rows = self._rows(result, acted)
-            ended = {row.agent for row in rows if row.terminated or row.truncated}
-            events = self._events(rows, 1, all(row.agent in ended for row in rows))
+            events = self._events(rows)
         except Exception:
             self._memory["seats"] = {}  # the game has moved on without its events
             raise
         owed = {agent: seat["owed"] for agent, seat in self._memory["seats"].items()}
         self._seat(rows, rewards)
+        transitions = [event for event in events if not event.first.any()]
+        transitions[0].env_steps, transitions[-1].game_over = 1, not self._memory["seats"]
         self._emit(events)
         self._warn_of_lost_rewards(rewards, rows)
         given = self._rewards(rewards, events, owed)
         return self._observations(obs, events), given, terminations, truncations, infos
 
     def close(self) -> None:
-        try:
+        with closing(self.env):
             self._feed.close()
-        finally:
-            self.env.close()
 
     def __enter__(self) -> Self:
         return self
@@ -220,39 +205,24 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
     def _batch(self, agent: Hashable, obs: ByAgent) -> Any:
         return self._agents[agent].observations.batch_of_one(obs[agent])
 
-    def _events(
-        self, rows: list[_Row], env_steps: int = 0, game_over: bool = False
-    ) -> list[EnvStep]:
+    def _events(self, rows: list[_Row]) -> list[EnvStep]:
         # Rows without an action go apart from those with one, so that none has to be made up.
         groups: dict[Any, list[_Row]] = {}
         for row in rows:
-            key = (
-                self._agents.group(row.agent),
-                row.first,
-                row.action is None,
-                row.policy_action is None,
-            )
-            groups.setdefault(key, []).append(row)
-        events = [self._event(group) for group in groups.values()]
-        if transitions := [event for event in events if not event.first.any()]:
-            transitions[0].env_steps, transitions[-1].game_over = env_steps, game_over
-        return events
+            form = row.first, row.action is None, row.policy_action is None
+            groups.setdefault((self._agents.group(row.agent), form), []).append(row)
+        return [self._event(group) for group in groups.values()]
 
     def _event(self, rows: list[_Row]) -> EnvStep:
         agents = [row.agent for row in rows]
-        action = policy_action = None
-        if rows[0].action is not None:
-            action = join_rows([row.action for row in rows], agents, "actions")
-        if rows[0].policy_action is not None:
-            policy_action = join_rows([row.policy_action for row in rows], agents, "actions")
         return EnvStep(
             obs=join_rows([row.obs for row in rows], agents, "observations"),
             reward=[row.reward for row in rows],
             terminated=[row.terminated for row in rows],
             truncated=[row.truncated for row in rows],
             first=[row.first for row in rows],
-            action=action,
-            policy_action=policy_action,
+            action=join_rows([row.action for row in rows], agents, "actions"),
+            policy_action=join_rows([row.policy_action for row in rows], agents, "actions"),
             info=[row.info or {} for row in rows],
             slots=[row.slot for row in rows],
             agent_ids=agents,
@@ -285,31 +255,28 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
 
     def _emit(self, events: Iterable[EnvStep]) -> None:
         """Emit every group, whatever a handler raises, so that no agent misses the step."""
-        error = None
+        held = HeldErrors()
         for event in events:
-            try:
-                self._feed.bus.emit(event)
-            except BaseException as another:
-                error = first_of(error, another)
-        if error is not None:
-            raise error
+            held.call(self._feed.bus.emit, event)
+        held.raise_first()
 
     def _observations(self, obs: ByAgent, events: list[EnvStep]) -> ByAgent:
         # Those who left earlier have no row, and a raw observation must not pass for the policy's.
-        given, stale = dict(obs), obs.keys() & (self._memory["left"] if self._has_pipeline else ())
+        gone = self._memory["left"] if self._agents.pipelines else ()
+        given = {agent: value for agent, value in obs.items() if agent not in gone}
         for event in events:
             for row, agent in enumerate(event.agent_ids or ()):
-                stale.discard(agent)
-                if event.obs is not event.raw_obs and agent in obs:
-                    given[agent] = copy_arrays(take_rows(event.obs, row))
-        return {agent: value for agent, value in given.items() if agent not in stale}
+                if agent in obs:
+                    is_raw = event.obs is event.raw_obs
+                    given[agent] = obs[agent] if is_raw else copy_arrays(take_rows(event.obs, row))
+        return {agent: given[agent] for agent in obs if agent in given}
 
     def _rewards(self, rewards: ByAgent, events: list[EnvStep], owed: ByAgent) -> ByAgent:
         """Under a pipeline, a joiner's reward comes a step late, as that is when it is scaled."""
         given = dict(rewards)
         for event in events:
             for agent, reward in zip(event.agent_ids or (), event.reward.tolist(), strict=True):
-                if self._has_pipeline:
+                if self._agents.pipelines:
                     given[agent] = reward
                 elif event.reward is not event.raw_reward and not event.first.any():
                     given[agent] = reward - owed.get(agent, 0.0)

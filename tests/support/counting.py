@@ -5,6 +5,8 @@ import numpy as np
 from gymnasium.spaces import Box
 from gymnasium.vector import SyncVectorEnv
 
+from rlbus.events import EpisodeEnd
+
 LENGTHS = (1, 3, 4)
 
 
@@ -35,7 +37,7 @@ def counters(mode, kind=SyncVectorEnv, env=Counter, **options):
     return kind([lambda n=n: env(n) for n in LENGTHS], autoreset_mode=mode, **options)
 
 
-def collect(bus, cls, **options):
+def collect(bus, cls=EpisodeEnd, **options):
     heard = []
     bus.subscribe(cls, heard.append, **options)
     return heard

@@ -14,6 +14,8 @@ from rlbus.adapters.gymnasium import wrap
 from rlbus.connectors import ClipReward, FrameStack, Pipeline
 from rlbus.events import EpisodeAborted, EpisodeEnd, EpisodeStart
 
+pytestmark = pytest.mark.slow
+
 MODES = ["NextStep", "SameStep"]
 SETTINGS = {
     "num_threads": 2,

@@ -5,40 +5,17 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.error import ResetNeeded
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Dict, Discrete
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from rlbus import connectors as c
 from rlbus.adapters.gymnasium import wrap
 from rlbus.connectors import ConnectorError, Pipeline
 from rlbus.events import Bus, EnvStep, EpisodeAborted, EpisodeEnd, EpisodeEvent
+from support.counting import LENGTHS, Counter, collect, counters
 from support.steps import assert_same
 
 NEXT, SAME, DISABLED = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
-LENGTHS = (1, 3, 4)
-
-
-class Counter(gym.Env):
-    """Observes 100 * episode + t and pays t. Odd episodes terminate; even ones are truncated."""
-
-    observation_space = Box(1, np.inf, (1,))
-    action_space = Box(0, 10, (1,))
-
-    def __init__(self, length=3):
-        self.length, self.episode, self.t = length, 0, 0
-
-    def observe(self):
-        return np.float32([100 * self.episode + self.t])
-
-    def reset(self, *, seed=None, options=None):
-        self.episode, self.t = self.episode + 1, 0
-        return self.observe(), {"began": self.episode}
-
-    def step(self, action):
-        self.t += 1
-        over, odd = self.t == self.length, self.episode % 2 == 1
-        info = {"t": self.t, "got": float(action[0])}
-        return self.observe(), float(self.t), over and odd, over and not odd, info
 
 
 class Nested(Counter):
@@ -46,16 +23,6 @@ class Nested(Counter):
 
     def observe(self):
         return {"x": super().observe(), "odd": self.t % 2}
-
-
-def counters(mode, kind=SyncVectorEnv, env=Counter, **options):
-    return kind([lambda n=n: env(n) for n in LENGTHS], autoreset_mode=mode, **options)
-
-
-def collect(bus, cls=EpisodeEnd, **options):
-    heard = []
-    bus.subscribe(cls, heard.append, **options)
-    return heard
 
 
 def play(envs, steps):
@@ -292,6 +259,7 @@ def test_the_loop_can_go_on_after_a_handler_raised(bus, mode):
     assert [end.episode.get_observations() for end in ends[:2]] == [[100, 101], [200, 201]]
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_a_million_steps(bus):
     bus.subscribe(EpisodeEnd, lambda event: event.episode.get_return())
     pipeline = Pipeline([c.MeanStdFilter(), c.FrameStack(4)])

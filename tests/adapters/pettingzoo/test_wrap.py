@@ -9,9 +9,12 @@ from gymnasium.spaces import Box, Dict, Discrete
 pytest.importorskip("pettingzoo")
 
 from pettingzoo import ParallelEnv
-from pettingzoo.test import parallel_api_test
-from pettingzoo.test.example_envs import generated_agents_parallel_v0 as generated
 from pettingzoo.utils import aec_to_parallel, parallel_to_aec, turn_based_aec_to_parallel
+
+with warnings.catch_warnings():  # PettingZoo's tests import games by names that it has deprecated
+    warnings.filterwarnings("ignore", "The old environment creation API", DeprecationWarning)
+    from pettingzoo.test import parallel_api_test
+    from pettingzoo.test.example_envs import generated_agents_parallel_v0 as generated
 
 from rlbus.adapters.pettingzoo import wrap
 from rlbus.connectors import (

@@ -2,18 +2,14 @@
 
 import copy
 import inspect
-from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Self, TypeVar
-
-from gymnasium import Space
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 from rlbus.connectors.errors import ConnectorError
-from rlbus.connectors.spaces.layout import Layout
 from rlbus.connectors.state.history import History
-from rlbus.connectors.state.statistics import RunningStats
+from rlbus.connectors.state.parts import find_parts
+from rlbus.connectors.state.statistics import Moments, RunningStats
 from rlbus.events import Bus, EnvAction, EnvStep, PostprocessTrajectory
-
-T = TypeVar("T")
 
 HOOKS = ("on_env_step", "on_env_action", "on_postprocess_trajectory")
 
@@ -33,10 +29,14 @@ class Connector:
     """The space of the actions that it takes. `setup` replaces it if they change."""
     policy_action_space: Any = None
     """The space of `event.policy_action`, known by the time `setup` is called."""
+    input_spaces: tuple[Any, Any] | None = None
+    """The observation and action spaces on the environment's side, once a pipeline set it up."""
+    needs_spaces: ClassVar[bool] = True
+    """False lets it run before `setup`, and among agents whose spaces differ."""
+    replay_needs: tuple[str, ...] = ()
+    """Which of `"actions"`, `"rewards"` and `"extras"` its observations depend on."""
 
     _training = True
-    _inputs: tuple[Any, Any] | None = None  # the environment's side of the two spaces
-    _needs_spaces: ClassVar[bool] = True
 
     @property
     def training(self) -> bool:
@@ -55,7 +55,7 @@ class Connector:
     @property
     def lookback(self) -> int:
         """How many earlier steps one output depends on."""
-        return max((history.depth - 1 for history in self._parts(History).values()), default=0)
+        return max((part.depth - 1 for part in find_parts(self, History).values()), default=0)
 
     def setup(self, observation_space: Any, action_space: Any) -> Self:
         """Take one slot's spaces as they are on the environment's side, and declare its own."""
@@ -70,6 +70,14 @@ class Connector:
 
     def on_postprocess_trajectory(self, event: PostprocessTrajectory) -> None:
         """Add columns to `event.postprocessed_batch`."""
+
+    def hears(self, hook: str) -> bool:
+        """Tell whether a pipeline must call this hook: by default, if the class overrides it."""
+        return getattr(type(self), hook) is not getattr(Connector, hook)
+
+    def statistics_width(self, stats: RunningStats) -> int | None:
+        """Return how many values a row one of its statistics must have, if that is known."""
+        return None
 
     def config(self) -> dict[str, Any]:
         """Return the constructor's arguments: by default, the attributes of the same names."""
@@ -91,16 +99,18 @@ class Connector:
     def state_dict(self) -> dict[str, Any]:
         """Return everything that it has learnt or remembers, as plain data and arrays."""
         state: dict[str, Any] = {}
-        if stats := self._parts(RunningStats):
+        if stats := find_parts(self, RunningStats):
             state["statistics"] = {name: part.state_dict() for name, part in stats.items()}
-        if histories := self._parts(History):
+        if histories := find_parts(self, History):
             state["slots"] = {name: part.state_dict() for name, part in histories.items()}
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, stats in self._parts(RunningStats).items():
-            stats.load_state_dict(state["statistics"][name], self.name)
-        for name, history in self._parts(History).items():
+        for name, stats in find_parts(self, RunningStats).items():
+            saved = state["statistics"][name]
+            check_width(self, stats, Moments.from_data(saved, self.name))
+            stats.load_state_dict(saved, self.name)
+        for name, history in find_parts(self, History).items():
             history.load_state_dict(state["slots"][name])
 
     def attach(self, bus: Bus) -> None:
@@ -113,72 +123,11 @@ class Connector:
             settings = "..."
         return f"{self.name}({settings})"
 
-    # What follows is how a pipeline handles a member. A pipeline, as a member, overrides it.
 
-    def _parts(self, kind: type[T]) -> dict[str, T]:
-        return {name: part for name, part in vars(self).items() if isinstance(part, kind)}
-
-    def _hears(self, hook: str) -> bool:
-        return getattr(type(self), hook) is not getattr(Connector, hook)
-
-    def _walk(self) -> Iterator["Connector"]:
-        yield self
-
-    def _preview(self, obs: Any, act: Any, policy_act: Any) -> tuple[Any, Any]:
-        """Return the spaces that `_configure` would give, and change nothing."""
-        trial = copy.copy(self)
-        trial._configure(obs, act, policy_act)
-        return trial.observation_space, trial.action_space
-
-    def _configure(self, obs: Any, act: Any, policy_act: Any) -> None:
-        if self._needs_spaces:
-            obs, act, policy_act = (one_space(s, self.name) for s in (obs, act, policy_act))
-        if self._inputs == (obs, act) and self.policy_action_space == policy_act:
-            return
-        self.observation_space, self.action_space = obs, act
-        self.policy_action_space = policy_act
-        self.setup(obs, act)
-        self._inputs = obs, act
-
-    def _check_features(self, stats: RunningStats, features: int) -> None:
-        """Raise unless `stats` can hold so many values a row."""
-
-    def _view(self) -> Self:
-        """Return a twin that shares the statistics, and has a history of its own."""
-        shared: dict[int, Any] = {id(self._inputs): self._inputs}
-        for part in vars(self).values():
-            if isinstance(part, History):
-                shared[id(part)] = part._emptied()
-            elif isinstance(part, RunningStats | Space | Layout):
-                shared[id(part)] = part
-        return copy.deepcopy(self, shared)
-
-    def _follow(self, origin: "Connector") -> None:
-        """Catch up with whatever a user's connector has learnt outside its `RunningStats`."""
-        if type(self).state_dict is not Connector.state_dict:
-            self._load(copy.deepcopy(origin.state_dict()), slots=False)
-
-    def _state(self, slots: bool) -> dict[str, Any]:
-        return {key: part for key, part in self.state_dict().items() if slots or key != "slots"}
-
-    def _load(self, state: Mapping[str, Any], slots: bool) -> None:
-        if not slots:
-            present = self.state_dict()
-            state = {key: part for key, part in state.items() if key != "slots"}
-            if "slots" in present:
-                state = {**state, "slots": present["slots"]}
-        self.load_state_dict(state)
-
-
-def one_space(space: Any, who: str) -> Any:
-    """Return the space that all agents share, given one space or a dict of them."""
-    if not isinstance(space, dict):
-        return space
-    (first, shared), *others = space.items()
-    for other, different in others:
-        if different != shared:
-            raise ConnectorError(
-                f"{who}: expected one space for all, found {shared} for {first!r} and {different} "
-                f"for {other!r}; give each policy its own pipeline with PerAgent"
-            )
-    return shared
+def check_width(owner: Connector, stats: RunningStats, moments: Moments) -> None:
+    """Raise unless `moments` would suit the owner as the content of its `stats`."""
+    width = owner.statistics_width(stats)
+    if moments.samples and width not in (None, len(moments.mean)):
+        raise ConnectorError(
+            f"{owner.name}: expected statistics of {width} values, found {len(moments.mean)}"
+        )

@@ -12,6 +12,7 @@ from gymnasium import Space
 from rlbus.connectors.base import Connector
 from rlbus.connectors.errors import ConnectorError
 from rlbus.connectors.pipeline.pipeline import Pipeline
+from rlbus.connectors.pipeline.states import state_of
 from rlbus.connectors.spaces.layout import Layout
 from rlbus.connectors.stock.state_buffer import StateBuffer
 from rlbus.events import EnvAction, EnvStep, PostprocessTrajectory
@@ -58,7 +59,7 @@ class _Check:
         self.spaces = copy.deepcopy((obs, act))
         model = self.fresh()
         self.given, self.taken = model.observation_space, copy.deepcopy(model.action_space)
-        self.states = [n.initial_state for n in model._walk() if isinstance(n, StateBuffer)]
+        self.states = [n.initial_state for n in model.connectors() if isinstance(n, StateBuffer)]
         self.rng = np.random.default_rng(0)
         self.spaces[0].seed(0)
         self.taken.seed(0)
@@ -134,7 +135,7 @@ class _Check:
 
     def frozen_rows(self, trained: Pipeline) -> None:
         whole, single = self.frozen(trained), self.frozen(trained)
-        learnt = copy.deepcopy(whole._state(slots=False))
+        learnt = copy.deepcopy(state_of(whole, slots=False))
         for step in self.script():
             batch = self.play(whole, step)
             for slot in range(_SLOTS):
@@ -145,7 +146,7 @@ class _Check:
                     "alone; keep rows apart, and key per-slot state by event.slots",
                 )
         self.require(
-            _same(whole._state(slots=False), learnt),
+            _same(state_of(whole, slots=False), learnt),
             "its state changed while it was frozen; learn only while self.training, and keep "
             "per-slot state under the key 'slots'",
         )

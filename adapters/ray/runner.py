@@ -162,7 +162,7 @@ class Worker:
 
 def members_of(pipeline: Pipeline) -> list[Connector]:
     """Return the connectors at every depth, without the pipelines that hold them."""
-    return [node for node in pipeline._walk() if not isinstance(node, Pipeline)]
+    return pipeline.connectors()
 
 
 def _make(factory: Callable[..., Any], runner: Runner) -> Any:

@@ -11,9 +11,9 @@ from ray.rllib.core import COMPONENT_ENV_TO_MODULE_CONNECTOR
 
 from rlbus.adapters.rllib.pooling import Pool, State
 from rlbus.adapters.rllib.rows import REWARDS_CHANGE, Rows
-from rlbus.connectors import ClipReward, ConnectorError, NormalizeReward, PerAgent, Pipeline
-from rlbus.connectors.state import pooling
-from rlbus.connectors.stock.action_memory import PastActions
+from rlbus.connectors import ClipReward, ConnectorError, NormalizeReward, Pipeline
+from rlbus.connectors.pipeline.node import router_of, statistics_of
+from rlbus.connectors.stock.action_memory import RemembersActions
 
 
 def as_connector(
@@ -54,7 +54,7 @@ class PipelineConnector(ConnectorV2):
         self._spaces: dict[Hashable, Any] = {}
         self._config: Any = None
         self._evaluates = False
-        self._unfrozen = [one for one, _ in pooling.find(self.pipeline).values() if one.training]
+        self._unfrozen = [one for one, _ in statistics_of(self.pipeline).values() if one.training]
         super().__init__()
 
     def recompute_output_observation_space(
@@ -65,7 +65,7 @@ class PipelineConnector(ConnectorV2):
         if obs is None or act is None:
             return obs
         if self._multi_agent is None:
-            self._multi_agent = any(isinstance(one, PerAgent) for one in self.pipeline._walk())
+            self._multi_agent = router_of(self.pipeline) is not None
         if not self._multi_agent:
             self._spaces = {None: self.pipeline.setup(obs, act).observation_space}
             return self._spaces[None]
@@ -140,7 +140,7 @@ class PipelineConnector(ConnectorV2):
         # With remote runners the first evaluation comes before the first pooling. Until there are
         # statistics to follow it gathers its own, and those never reach training.
         if self._evaluates:
-            for owner, stats in pooling.find(self.pipeline).values():
+            for owner, stats in statistics_of(self.pipeline).values():
                 if any(owner is one for one in self._unfrozen):
                     owner.training = not stats.count
 
@@ -174,13 +174,11 @@ class PipelineConnector(ConnectorV2):
 def _check(pipeline: Pipeline, rewrite_rewards: bool) -> None:
     if not isinstance(pipeline, Pipeline):
         raise TypeError(f"expected a Pipeline, as in Pipeline([...]), found {pipeline!r}")
-    for member in pipeline._walk():
-        if isinstance(member, Pipeline):
-            continue
+    for member in pipeline.connectors():
         if isinstance(member, ClipReward | NormalizeReward) and not rewrite_rewards:
             raise ConnectorError(f"{REWARDS_CHANGE}, or leave out {member.name}")
-        acts = member._hears("on_env_action") and not isinstance(member, PastActions)
-        if acts or member._hears("on_postprocess_trajectory"):
+        acts = member.hears("on_env_action") and not isinstance(member, RemembersActions)
+        if acts or member.hears("on_postprocess_trajectory"):
             raise ConnectorError(
                 f"as_connector: {member.name} works on {'actions' if acts else 'trajectories'}, "
                 "which never pass an env-to-module connector; leave it out, and use RLlib's own"

@@ -1,8 +1,8 @@
-"""The pipeline: connectors in a row, as a handler, a function, a server and a file."""
+"""The pipeline: connectors in a row, as a handler, as a function and as a file."""
 
-import copy
-from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, Self, TypeVar
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, ClassVar, Self, TypeVar, overload
 from weakref import WeakValueDictionary
 
 from gymnasium import Space
@@ -10,12 +10,27 @@ from gymnasium import Space
 from rlbus.connectors import registry
 from rlbus.connectors.base import Connector
 from rlbus.connectors.errors import ConnectorError
-from rlbus.connectors.pipeline import saving
-from rlbus.connectors.pipeline.composite import Composite
-from rlbus.connectors.pipeline.serving import Server
+from rlbus.connectors.pipeline import saving, twins, wiring
+from rlbus.connectors.pipeline.node import (
+    Branch,
+    Node,
+    check_tree,
+    checked_members,
+    connectors_in,
+    hold,
+    lineage,
+    node_of,
+    router_of,
+    statistics_of,
+    walk,
+)
+from rlbus.connectors.pipeline.plan import Plan
+from rlbus.connectors.pipeline.serving import ServedEpisodes
+from rlbus.connectors.pipeline.states import load_state, state_of
+from rlbus.connectors.spaces.derived import brief
 from rlbus.connectors.state import pooling
 from rlbus.connectors.state.history import History
-from rlbus.connectors.state.statistics import RunningStats
+from rlbus.connectors.state.parts import find_parts
 from rlbus.events import (
     Bus,
     EnvAction,
@@ -23,17 +38,19 @@ from rlbus.events import (
     EnvStep,
     PostprocessTrajectory,
     Priority,
-    StreamHandler,
 )
-from rlbus.utils.files import StrPath
+from rlbus.events.bus.hooks import local_only
+from rlbus.utils.types import StrPath
 
+C = TypeVar("C", bound=Connector)
 E = TypeVar("E", EnvStep, EnvAction, PostprocessTrajectory, EnvironmentCreated)
+Key = int | str | type[Connector]
 
 _ATTACHED: "WeakValueDictionary[int, Pipeline]" = WeakValueDictionary()
 
 
 @registry.stock
-class Pipeline(Composite, StreamHandler):
+class Pipeline(Branch):
     """Runs its members in list order, on steps, actions and trajectories alike.
 
     >>> from gymnasium.spaces import Box, Discrete
@@ -44,7 +61,57 @@ class Pipeline(Composite, StreamHandler):
     """
 
     priority = Priority.CONNECT
-    _server: Server | None = None
+    needs_spaces: ClassVar[bool] = False
+
+    def __init__(self, connectors: Iterable[Connector] = ()) -> None:
+        self._node = Node()
+        hold(self, checked_members(self, connectors))
+        check_tree(self)
+
+    @property
+    def members(self) -> tuple[Connector, ...]:
+        return self._node.members
+
+    def connectors(self) -> list[Connector]:
+        """Return the connectors at every depth, without the pipelines that hold them."""
+        return connectors_in(self)
+
+    @property
+    def training(self) -> bool:
+        """Whether any member may update its statistics. Setting it sets every member's."""
+        return any(member.training for member in self.members) if self.members else self._training
+
+    @training.setter
+    def training(self, training: bool) -> None:
+        if training:
+            self._refuse_view("train")
+        self._training = training
+        for member in self.members:
+            member.training = training
+
+    @property
+    def is_view(self) -> bool:
+        """Whether `frozen()` made it."""
+        return self._node.origin is not None
+
+    @property
+    def transforms_actions(self) -> bool:
+        """Whether any member, or a subclass itself, hears actions."""
+        is_overridden = type(self).on_env_action is not Pipeline.on_env_action
+        return is_overridden or bool((self._node.plan or self._planned()).actions)
+
+    @property
+    def lookback(self) -> int:
+        """How many earlier steps one output depends on: what `replay` needs after a cut."""
+        return sum(member.lookback for member in self.members)
+
+    def hears(self, hook: str) -> bool:
+        return hook != "on_env_action" or self.transforms_actions
+
+    def policy_for(self, agent_id: Hashable) -> Hashable:
+        """Return the agent's policy under this pipeline's `PerAgent`, or `None` without one."""
+        router = router_of(self)
+        return None if router is None else router.policy_for(agent_id)
 
     def setup(self, observation_space: Any, action_space: Any) -> Self:
         """Take one slot's spaces, or plain dicts of them by agent, and check the whole chain.
@@ -56,30 +123,30 @@ class Pipeline(Composite, StreamHandler):
             parts = list(space.values()) if isinstance(space, dict) else [space]
             if not parts or not all(isinstance(part, Space) for part in parts):
                 raise ConnectorError(f"{self.name}: expected a gymnasium space, found {space!r}")
-        before = self._inputs
-        self._configure(observation_space, action_space, None)
-        if before != self._inputs:
-            self._server = None
+        before = self.input_spaces
+        wiring.configure(self, observation_space, action_space)
+        if before != self.input_spaces:
+            self._node.served = None
         return self
 
     def setup_agent(
         self, agent_id: Hashable, observation_space: Space[Any], action_space: Space[Any]
     ) -> tuple[Space[Any], Space[Any]]:
         """Take one agent's spaces, whenever it joins, and return its policy's."""
-        known = self._raw_spaces(agent_id)
+        known = wiring.raw_spaces(self, agent_id)
         if known is None:
-            obs, act = self._inputs or ({}, {})
-            self._configure(
-                {**obs, agent_id: observation_space}, {**act, agent_id: action_space}, None
+            obs, act = self.input_spaces or ({}, {})
+            wiring.configure(
+                self, obs | {agent_id: observation_space}, act | {agent_id: action_space}
             )
         elif known != (observation_space, action_space):
-            if self._router() is None and not any(node._needs_spaces for node in self._walk()):
+            if router_of(self) is None and not any(one.needs_spaces for one in walk(self)):
                 return observation_space, action_space
             raise ConnectorError(
                 f"{self.name}: expected agent {agent_id!r} to have the spaces {known}, found "
                 f"{(observation_space, action_space)}; map it to a policy of its own with PerAgent"
             )
-        return self._own(self.observation_space, agent_id), self._own(self.action_space, agent_id)
+        return wiring.policy_spaces(self, agent_id)
 
     def __call__(self, event: E) -> E:
         """Transform an event with no bus, and return it."""
@@ -98,12 +165,28 @@ class Pipeline(Composite, StreamHandler):
             )
         return event
 
+    @local_only
+    def on_env_step(self, event: EnvStep) -> None:
+        node = self._node
+        if node.origin is not None and _is_reset(event):
+            twins.follow(self)
+        (node.plan or self._planned()).run_step(event)
+
+    @local_only
+    def on_env_action(self, event: EnvAction) -> None:
+        for call in (self._node.plan or self._planned()).actions:
+            call(event)
+
+    def on_postprocess_trajectory(self, event: PostprocessTrajectory) -> None:
+        for member in self.members:
+            member.on_postprocess_trajectory(event)
+
     def on_environment_created(self, event: EnvironmentCreated) -> None:
         if event.observation_space is None:
             return
         self.setup(event.policy_observation_space, event.action_space)
         event.policy_observation_space = self.observation_space
-        if self._inputs is not None and self.action_space != self._inputs[1]:
+        if self.input_spaces is not None and self.action_space != self.input_spaces[1]:
             if event.policy_action_space is not event.action_space:
                 raise ConnectorError(
                     f"two pipelines change the action space of source {event.source!r}; "
@@ -113,38 +196,35 @@ class Pipeline(Composite, StreamHandler):
 
     def frozen(self) -> Self:
         """Return a view, with its own history, that follows the statistics without updating."""
-        view = self._view()
-        view.training = False
-        return view
+        return twins.frozen_view(self)
 
     def copy(self) -> Self:
         """Return an independent twin for a worker: these statistics, and no per-slot history."""
-        twin = self._view()
-        for node in twin._walk():
-            if isinstance(node, Composite):
-                node._origin, node._followed = None, ()
-        twin = copy.deepcopy(twin)
+        twin = twins.twin_of(self, is_view=False)
         twin.collect_new_statistics()
         return twin
 
     @property
     def is_updating(self) -> bool:
         """Whether some member has statistics that are not frozen."""
-        return any(node.training and node._parts(RunningStats) for node in self._walk())
+        return any(owner.training for owner, _ in statistics_of(self).values())
 
     def start(self, obs: Any, *, agent_id: Hashable = None) -> Any:
         """Begin a served episode with one bare observation, and return what the policy gets."""
-        return self._serve_step(obs, 0.0, True, agent_id)
+        with self._serving() as served:
+            return served.step(obs, 0.0, True, agent_id)
 
     def observe(self, obs: Any, reward: float = 0.0, *, agent_id: Hashable = None) -> Any:
         """Take the served episode's next observation, and return what the policy gets."""
-        return self._serve_step(obs, reward, False, agent_id)
+        with self._serving() as served:
+            return served.step(obs, reward, False, agent_id)
 
     def act(
         self, action: Any, extras: Mapping[str, Any] | None = None, *, agent_id: Hashable = None
     ) -> Any:
         """Take the policy's bare action, and return what the environment gets."""
-        return self._serving().act(action, extras, agent_id)
+        with self._serving() as served:
+            return served.act(action, extras, agent_id)
 
     def replay(
         self,
@@ -162,8 +242,8 @@ class Pipeline(Composite, StreamHandler):
         to the next. The first `lookback` observations are history only: after a cut, give
         `pipeline.lookback` of them, or all since the episode's start. Nothing is updated.
         """
-        server = Server(self.frozen())
-        return server.replay(observations, actions, rewards, extras, lookback, agent_id)
+        served = ServedEpisodes(self.frozen())
+        return served.replay(observations, actions, rewards, extras, lookback, agent_id)
 
     def save(self, path: StrPath) -> None:
         """Write the members, settings, spaces and statistics to one file, whole or not at all."""
@@ -175,6 +255,10 @@ class Pipeline(Composite, StreamHandler):
         pipeline = saving.load(path, cls)
         pipeline.training = training
         return pipeline
+
+    def config(self) -> dict[str, Any]:
+        """Return the members and their settings as plain JSON data."""
+        return {"connectors": [registry.describe(member) for member in self.members]}
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Pipeline":
@@ -190,35 +274,34 @@ class Pipeline(Composite, StreamHandler):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the spaces, statistics and per-slot history, for exact resumption."""
-        state = self._state(slots=True)
-        if self._server is not None:
-            agents = list(self._server.slots)
-            state["serving"] = {"agents": agents, **self._server.view._state(slots=True)}
+        state, served = state_of(self, slots=True), self._node.served
+        if served is not None:
+            state["serving"] = {"agents": list(served.slots), **state_of(served.view, slots=True)}
         return state
 
     def load_state_dict(self, state: Mapping[str, Any], *, slots: bool = True) -> None:
         """Undo `state_dict`, or change nothing. With `slots=False` the present history stays."""
         self._refuse_view("load a state into")
         try:
-            self.copy()._restore(state, slots)
+            _restore(self.copy(), state, slots)
         except (KeyError, TypeError, AttributeError) as error:
             raise ConnectorError(f"{self.name}: not a pipeline's state ({error!r})") from error
-        self._restore(state, slots)
+        _restore(self, state, slots)
 
     def get_statistics(self) -> dict[str, dict[str, Any]]:
         """Return each member's `count`, `mean` and `squares` (the summed squared deviations)."""
-        return {key: stats.moments.to_data() for key, (_, stats) in pooling.find(self).items()}
+        return {key: stats.moments.to_data() for key, (_, stats) in statistics_of(self).items()}
 
     def set_statistics(self, statistics: pooling.Data) -> None:
         """Take on another's `get_statistics()`, keeping the samples not collected yet."""
         self._refuse_view("set the statistics of")
         for stats, (pooled,) in pooling.parse(self, [statistics]):
-            stats._adopt(pooled)
+            stats.adopt(pooled)
 
     def collect_new_statistics(self) -> dict[str, dict[str, Any]]:
         """Return, once, what this worker has seen since the last call."""
         self._refuse_view("collect from")
-        return {key: stats._take_new().to_data() for key, (_, stats) in pooling.find(self).items()}
+        return {key: stats.take_new().to_data() for key, (_, stats) in statistics_of(self).items()}
 
     def merge_statistics(self, collected: Iterable[pooling.Data]) -> None:
         """Add what workers have collected. If any of it does not fit, nothing changes."""
@@ -233,106 +316,168 @@ class Pipeline(Composite, StreamHandler):
     def outlives_subscription(self) -> bool:
         return not self.is_view
 
-    def _bind(self, bus: Bus, source: str) -> None:
+    def bind(self, bus: Bus, source: str) -> None:
         # Only members without per-slot state, such as a filter, can serve two streams at once.
-        mine = {id(n): n for n in self._walk() if isinstance(n, Composite) or _looks_back(n)}
+        mine = {id(one) for one in walk(self) if isinstance(one, Branch) or _looks_back(one)}
         for other in list(_ATTACHED.values()):
-            for node in other._walk():
+            for node in walk(other):
                 if id(node) in mine:
                     raise ConnectorError(
                         f"this {node.name} is attached to source {other.source!r} already, and two "
                         "streams would mix their frames; attach pipeline.frozen() to evaluate or "
                         "pipeline.copy() for another worker, or close the other wrapper or bus"
                     )
-        super()._bind(bus, source)
+        super().bind(bus, source)
         _ATTACHED[id(self)] = self
 
-    def _unbind(self) -> None:
-        super()._unbind()
+    def unbind(self) -> None:
+        super().unbind()
         _ATTACHED.pop(id(self), None)
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Connector]:
+        return iter(self.members)
+
+    @overload
+    def __getitem__(self, key: type[C]) -> C: ...
+    @overload
+    def __getitem__(self, key: int | str) -> Any: ...
+    def __getitem__(self, key: Key) -> Any:
+        """Return one member, by position, name or class."""
+        return self.members[self._index(key)]
+
+    def append(self, connector: Connector) -> None:
+        self._edit([*self.members, connector])
+
+    def prepend(self, connector: Connector) -> None:
+        self._edit([connector, *self.members])
+
+    def insert_before(self, key: Key, connector: Connector) -> None:
+        index = self._index(key)
+        self._edit([*self.members[:index], connector, *self.members[index:]])
+
+    def insert_after(self, key: Key, connector: Connector) -> None:
+        index = self._index(key) + 1
+        self._edit([*self.members[:index], connector, *self.members[index:]])
+
+    def remove(self, key: Key) -> Connector:
+        """Take a member out, and return it."""
+        index = self._index(key)
+        removed = self.members[index]
+        self._edit([*self.members[:index], *self.members[index + 1 :]])
+        return removed
+
+    def __str__(self) -> str:
+        return "\n".join(_lines(self))
+
+    def __repr__(self) -> str:
+        return f"{self.name}({list(self.members)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "bound_bus": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        hold(self, self.members)
+
+    def _index(self, key: Any) -> int:
+        places = range(len(self.members))
+        if isinstance(key, int):
+            found = [key % len(places)] if -len(places) <= key < len(places) else []
+        elif isinstance(key, type):
+            found = [i for i in places if isinstance(self.members[i], key)]
+        else:
+            found = [
+                i
+                for i, member in enumerate(self.members)
+                if key is member or key in (member.name, type(member).__name__)
+            ]
+        if len(found) == 1:
+            return found[0]
+        wanted = key.__name__ if isinstance(key, type) else repr(key)
+        if found:
+            raise ConnectorError(f"{wanted} matches the members at {found}; give a position")
+        raise ConnectorError(f"no member {wanted} among {[m.name for m in self.members]}")
 
     def _edit(self, members: list[Connector]) -> None:
         self._refuse_view("edit")
-        checked = self._checked(members)
-        if self._inputs is not None:
-            trial = copy.copy(self)
-            trial.members = checked
-            spaces = trial._preview(*self._inputs, self._outer_action_space)
-            if self._bus is not None and spaces != (self.observation_space, self.action_space):
-                raise ConnectorError(
-                    f"the policy on source {self.source!r} expects "
-                    f"{(self.observation_space, self.action_space)}, and this edit would give "
-                    f"{spaces}; edit the pipeline before attaching it"
-                )
+        if self._node.router is not None:
+            raise ConnectorError(
+                "PerAgent: edit one policy's pipeline, as in per_agent[policy].append"
+            )
         was_training = self.training
-        self.members, self._plan, self._server = checked, None, None
+        wiring.edit(self, checked_members(self, members))
+        for node in map(node_of, lineage(self)):
+            node.edits, node.served = node.edits + 1, None
         if not was_training:
             self.training = False
-        if self._inputs is not None:
-            self._configure(*self._inputs, self._outer_action_space)
 
-    def _view(self) -> Self:
-        view = super()._view()
-        view._server = None
-        return view
+    def _planned(self) -> Plan:
+        self._node.plan = Plan(self)
+        return self._node.plan
 
-    def _restore(self, state: Mapping[str, Any], slots: bool) -> None:
-        if slots:
-            self._server = None
-        self._load(state, slots)
-        if slots and "serving" in state:
-            server = self._serving()
-            server.view._load(state["serving"], slots=True)
-            server.slots = {agent: slot for slot, agent in enumerate(state["serving"]["agents"])}
+    def _refuse_view(self, doing: str) -> None:
+        if self.is_view:
+            raise ConnectorError(f"cannot {doing} a frozen view; use the pipeline that it follows")
 
-    def _serving(self) -> Server:
-        if self._server is None:
-            self._server = Server(self._view())
-        for twin, node in zip(self._server.view._walk(), self._walk(), strict=False):
-            twin._training = node._training
-        return self._server
+    @contextmanager
+    def _serving(self) -> Iterator[ServedEpisodes]:
+        """Lend the members' state to the view that has the served history, and take it back."""
+        served = _served(self)
+        pairs = list(zip(self.connectors(), connectors_in(served.view), strict=False))
+        for connector, twin in pairs:
+            twin.training = connector.training
+            if not self.is_view:
+                twins.pass_on(connector, twin)
+        yield served
+        for connector, twin in pairs:
+            if connector.training:
+                twins.pass_on(twin, connector)
 
-    def _serve_step(self, obs: Any, reward: float, first: bool, agent_id: Hashable) -> Any:
-        server = self._serving()
-        result = server.step(obs, reward, first, agent_id)
-        if self._bus is None and self._origin is None:
-            for node, twin in zip(self._walk(), server.view._walk(), strict=False):
-                if node.training and not isinstance(node, Composite):
-                    node._follow(twin)  # what a user's connector has learnt from being served
-        return result
 
-    def _served_spaces(self, agent_id: Hashable) -> tuple[Space[Any], Space[Any]]:
-        if self._inputs is None and self._origin is not None:
-            self._learn_spaces(self._origin)
-        raw = self._raw_spaces(agent_id)
-        if raw is None:
-            raise ConnectorError(
-                f"{self.name} does not know its spaces yet: call "
-                "pipeline.setup(observation_space, action_space)"
-            )
-        return raw[0], self._own(self.action_space, agent_id)
+def _served(pipeline: Pipeline) -> ServedEpisodes:
+    node = node_of(pipeline)
+    node.served = node.served or ServedEpisodes(twins.twin_of(pipeline, is_view=True))
+    return node.served
 
-    def _raw_spaces(self, agent_id: Hashable) -> tuple[Space[Any], Space[Any]] | None:
-        """Return the environment's spaces for this agent's policy, if they are known."""
-        if self._inputs is None:
-            return None
-        policy = self.policy_for(agent_id)
-        found = []
-        for space in self._inputs:
-            if isinstance(space, dict):
-                peers = (peer for peer in space if self.policy_for(peer) == policy)
-                space = space.get(agent_id if agent_id in space else next(peers, None))
-            found.append(space)
-        return None if found[0] is None else (found[0], found[1])
 
-    def _own(self, space: Any, agent_id: Hashable) -> Any:
-        """Pick an agent's space from one of the policy's, which may be a dict by policy."""
-        if not isinstance(space, dict):
-            return space
-        if self._router() is not None:
-            return space[self.policy_for(agent_id)]
-        return space.get(agent_id, next(iter(space.values())))
+def _restore(pipeline: Pipeline, state: Mapping[str, Any], slots: bool) -> None:
+    if slots:
+        node_of(pipeline).served = None
+    load_state(pipeline, state, slots)
+    if slots and "serving" in state:
+        served = _served(pipeline)
+        load_state(served.view, state["serving"], slots=True)
+        served.slots = {agent: slot for slot, agent in enumerate(state["serving"]["agents"])}
 
 
 def _looks_back(connector: Connector) -> bool:
-    return bool(connector._parts(History)) or connector.lookback > 0
+    return bool(find_parts(connector, History)) or connector.lookback > 0
+
+
+def _is_reset(event: EnvStep) -> bool:
+    """Tell whether every slot, or a group of agents, begins an episode."""
+    return (event.slots is None or event.agent_ids is not None) and bool(event.first.all())
+
+
+def _lines(connector: Connector) -> Iterator[str]:
+    if isinstance(connector, Branch):
+        yield connector.name + ("" if connector.training else " (frozen)")
+        node = node_of(connector)
+        for label, member in zip(node.labels(), node.members, strict=True):
+            head, *rest = _lines(member)
+            yield f"  {label.rpartition(':')[0]}: {head}"
+            yield from (f"     {line}" for line in rest)
+        return
+    yield repr(connector)
+    if connector.input_spaces is not None:
+        obs, act = connector.input_spaces
+        if connector.hears("on_env_step"):
+            yield f"obs     {brief(obs)} -> {brief(connector.observation_space)}"
+        if connector.hears("on_env_action"):
+            yield f"action  {brief(connector.action_space)} -> {brief(act)}"

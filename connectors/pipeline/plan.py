@@ -1,15 +1,18 @@
-"""Running a list of connectors on an event, with the checks between them."""
+"""Running a pipeline's members on an event, with the checks between them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from rlbus.connectors.base import Connector
 from rlbus.connectors.errors import ConnectorError
+from rlbus.connectors.pipeline.node import Branch, connectors_in, node_of
 from rlbus.connectors.registry import is_stock
-from rlbus.connectors.spaces.layout import Layout
+from rlbus.connectors.spaces.layout import Layout, action_rows
 from rlbus.connectors.state.history import History
+from rlbus.connectors.state.parts import find_parts
 from rlbus.connectors.state.statistics import RunningStats
 from rlbus.events import EnvAction, EnvStep
 
@@ -17,70 +20,60 @@ Call = Callable[[Any], Any]
 
 
 class Plan:
-    """The calls that a pipeline makes for each kind of event, worked out once.
+    """The calls that a pipeline makes for each kind of event, worked out once."""
 
-    Observations are checked where they come in and after each user's connector. The library's
-    own connectors give what they declare, so nothing is checked between two of them.
-    """
-
-    def __init__(self, members: Sequence[Connector]) -> None:
-        self.steps: list[tuple[Layout | None, Call, Connector]] = []
-        self.actions = [_action_call(m) for m in members if m._hears("on_env_action")]
-        checked = False
-        for member in members:
-            if not member._hears("on_env_step"):
-                continue
-            layout = None
-            if member._needs_spaces and member._inputs is None:
-                self.steps.append((None, _refusal(member), member))
-                continue
-            if member._needs_spaces and member._inputs is not None and not checked:
-                layout = Layout(member._inputs[0], f"{member.name}: obs")
-            call = member.on_env_step if is_stock(member) else _checked_step(member)
-            self.steps.append((layout, call, member))
-            # A nested pipeline checks for itself, and may be edited, so its output is not trusted.
-            checked = (checked or member._needs_spaces) and not hasattr(member, "members")
-        # The last member has no later one whose failure it would have to take back.
-        self._stats = [s for _, _, m in self.steps[:-1] for s in _own_stats(m._walk())]
+    def __init__(self, pipeline: Branch) -> None:
+        router, members = node_of(pipeline).router, node_of(pipeline).members
+        self.steps = _step_calls(members)
+        self.actions = [_action_call(one) for one in members if one.hears("on_env_action")]
+        if router is not None:
+            self.steps = [(None, partial(router.run_step, members))]
+            self.actions = [partial(router.run_action, members)] if self.actions else []
+        self._owners: dict[Any, Connector] = {
+            part: owner
+            for owner in connectors_in(pipeline)
+            for part in find_parts(owner, (History, RunningStats)).values()
+        }
 
     def run_step(self, event: EnvStep) -> None:
         obs, reward = event.obs, event.reward
-        before = [stats.moments for stats in self._stats] if self._stats else ()
+        marks = [part.mark for part in self._owners]
         try:
-            for layout, call, member in self.steps:  # noqa: B007
+            for layout, call in self.steps:
                 if layout is not None:
                     event.obs = layout.fit(event.obs, len(reward))
                 call(event)
         except Exception:
-            # One bad row must not stay in an earlier member's frames or statistics.
+            # One bad row must not stay in any member's frames or statistics.
             event.obs, event.reward = obs, reward
-            live = {id(s) for _, _, m in self.steps for s in updating_stats(m)}
-            for stats, moments in zip(self._stats, before, strict=True):
-                if id(stats) in live:
-                    stats.moments = moments
-            pushed = True
-            for _, _, other in self.steps:
-                pushed = pushed and other is not member
-                undo_history(other, event, pushed)
+            for (part, owner), mark in zip(self._owners.items(), marks, strict=True):
+                # A view's statistics are not its own to take back.
+                if owner.training or isinstance(part, History):
+                    part.take_back(mark, event)
             raise
 
 
-def _own_stats(connectors: Iterable[Connector]) -> list[RunningStats]:
-    # Putting back a concurrent filter's statistics would also take out other threads' samples.
-    alone = [c for c in connectors if not getattr(c, "_is_concurrent", False)]
-    return [stats for connector in alone for stats in connector._parts(RunningStats).values()]
+def _step_calls(members: tuple[Connector, ...]) -> list[tuple[Layout | None, Call]]:
+    """Pair each call with the layout to check before it, where observations are not known to fit.
 
-
-def updating_stats(member: Connector) -> list[RunningStats]:
-    """Return the statistics that a failed step must put back."""
-    return _own_stats(connector for connector in member._walk() if connector.training)
-
-
-def undo_history(member: Connector, event: EnvStep, pushed: bool) -> None:
-    for history in member._parts(History).values():
-        history._undo(event, pushed)
-    if hasattr(member, "_undo_members"):
-        member._undo_members(event, pushed)
+    A user's connector is checked after it has run, and the library's own give what they declare.
+    """
+    calls: list[tuple[Layout | None, Call]] = []
+    fits = False
+    for member in members:
+        if not member.hears("on_env_step"):
+            continue
+        call = member.on_env_step if is_stock(member) else _checked_step(member)
+        if not member.needs_spaces:
+            calls.append((None, call))
+            fits = fits and not isinstance(member, Branch)  # which checks for itself
+        elif member.input_spaces is None:
+            calls.append((None, _refusal(member)))
+        else:
+            layout = None if fits else Layout(member.input_spaces[0], f"{member.name}: obs")
+            calls.append((layout, call))
+            fits = True
+    return calls
 
 
 def _refusal(member: Connector) -> Call:
@@ -104,7 +97,7 @@ def _call_hook(member: Connector, hook: Call, event: Any) -> None:
 
 def _checked_step(member: Connector) -> Call:
     layout = None
-    if member._needs_spaces:
+    if member.needs_spaces and member.input_spaces is not None:
         layout = Layout(member.observation_space, f"{member.name}: against its declared space, obs")
 
     def call(event: EnvStep) -> None:
@@ -125,12 +118,14 @@ def _checked_step(member: Connector) -> Call:
 
 
 def _action_call(member: Connector) -> Call:
-    if member._needs_spaces and member._inputs is None:
+    if member.needs_spaces and member.input_spaces is None:
         return _refusal(member)
-    if is_stock(member) or member._inputs is None:
+    if is_stock(member) or member.input_spaces is None or isinstance(member, Branch):
         return member.on_env_action
     taken = Layout(member.action_space, f"{member.name}: action")
-    given = Layout(member._inputs[1], f"{member.name}: against the environment's space, action")
+    given = Layout(
+        member.input_spaces[1], f"{member.name}: against the environment's space, action"
+    )
 
     def call(event: EnvAction) -> None:
         leaves = taken.arrays(event.action, action_rows(event))
@@ -139,8 +134,3 @@ def _action_call(member: Connector) -> Call:
         event.action = given.fit(event.action, len(leaves[0]))
 
     return call
-
-
-def action_rows(event: EnvAction) -> int | None:
-    """Return how many rows the action must have, if the event says."""
-    return None if event.slots is None else len(event.slots)

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING
 
 from rlbus.connectors import registry
 from rlbus.connectors.errors import ConnectorError
+from rlbus.connectors.pipeline.states import load_state, state_of
 from rlbus.utils.archive import ArchiveError, read_archive, write_archive
-from rlbus.utils.files import StrPath
+from rlbus.utils.types import StrPath
 
 if TYPE_CHECKING:
     from rlbus.connectors.pipeline.pipeline import Pipeline
@@ -21,7 +22,7 @@ def save(pipeline: "Pipeline", path: StrPath) -> None:
         raise ConnectorError(
             f"cannot write {path}: expected config() to rebuild {entry}, found {rebuilt}"
         )
-    data = {"pipeline": entry, "state": pipeline._state(slots=False)}
+    data = {"pipeline": entry, "state": state_of(pipeline, slots=False)}
     try:
         write_archive(path, data, kind="pipeline", version=FORMAT)
     except ArchiveError as error:
@@ -37,7 +38,7 @@ def load(path: StrPath, base: type["Pipeline"]) -> "Pipeline":
         pipeline = registry.build(data["pipeline"])
         if not isinstance(pipeline, base):
             raise ConnectorError(f"expected a {base.__name__}, found a {pipeline.name}")
-        pipeline._load(data["state"], slots=False)
+        load_state(pipeline, data["state"], slots=False)
     except ConnectorError as error:
         raise ConnectorError(f"cannot read {path}: {error}") from None
     except Exception as error:  # whatever a damaged manifest makes a constructor raise

@@ -1,23 +1,22 @@
 """Putting one bare value at a time through a pipeline."""
 
 from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from rlbus.connectors.errors import ConnectorError
+from rlbus.connectors.pipeline import wiring
+from rlbus.connectors.pipeline.node import Branch, connectors_in, node_of
 from rlbus.connectors.spaces.layout import Layout, add_row_axis
 from rlbus.events import EnvAction, EnvStep
 from rlbus.utils.trees import leaves, stack_rows, take_rows
 
-if TYPE_CHECKING:
-    from rlbus.connectors.pipeline.pipeline import Pipeline
 
-
-class Server:
+class ServedEpisodes:
     """Feeds a view of a pipeline batches of one, with a slot for each agent."""
 
-    def __init__(self, view: "Pipeline") -> None:
+    def __init__(self, view: Branch) -> None:
         self.view = view
         self.slots: dict[Hashable, int] = {}
         self._layouts: dict[Hashable, tuple[Layout, Layout]] = {}
@@ -65,7 +64,7 @@ class Server:
             "extras": None if extras is None else _rows(extras, None),
         }
         for name, column in columns.items():
-            needs = [m.name for m in self.view._walk() if name in getattr(m, "_replays", ())]
+            needs = [one.name for one in connectors_in(self.view) if name in one.replay_needs]
             if column is None and needs and count > 1:
                 raise ConnectorError(f"replay: {needs[0]} needs the episode's {name}")
             if column is not None and len(column) not in (count - 1, count):
@@ -86,8 +85,16 @@ class Server:
     def layouts(self, agent_id: Hashable) -> tuple[Layout, Layout]:
         """Return the layouts of what the caller gives: raw observations and policy actions."""
         if agent_id not in self._layouts:
-            raw, act = self.view._served_spaces(agent_id)
-            self._layouts[agent_id] = Layout(raw, "Pipeline: obs"), Layout(act, "Pipeline: action")
+            view = self.view
+            wiring.learn_spaces(view, node_of(view).origin or view)
+            raw = wiring.raw_spaces(view, agent_id)
+            if raw is None:
+                raise ConnectorError(
+                    f"{view.name} does not know its spaces yet: call "
+                    "pipeline.setup(observation_space, action_space)"
+                )
+            obs, act = raw[0], wiring.policy_spaces(view, agent_id)[1]
+            self._layouts[agent_id] = Layout(obs, "Pipeline: obs"), Layout(act, "Pipeline: action")
         return self._layouts[agent_id]
 
     def _address(self, agent_id: Hashable) -> dict[str, Any]:

@@ -21,6 +21,20 @@ def check_size(who: str, values: int) -> None:
         )
 
 
+def one_space(space: Any, who: str) -> Any:
+    """Return the space that all agents share, given one space or a dict of them."""
+    if not isinstance(space, dict):
+        return space
+    (first, shared), *others = space.items()
+    for other, different in others:
+        if different != shared:
+            raise ConnectorError(
+                f"{who}: expected one space for all, found {shared} for {first!r} and {different} "
+                f"for {other!r}; give each policy its own pipeline with PerAgent"
+            )
+    return shared
+
+
 def unbounded(shape: tuple[int, ...], dtype: Any = np.float32) -> spaces.Box:
     """Return the Box of all values of this dtype."""
     dtype = np.dtype(dtype)

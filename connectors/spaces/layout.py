@@ -8,34 +8,33 @@ from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
 from rlbus.connectors.errors import ConnectorError
+from rlbus.events import EnvAction
+from rlbus.utils import arrays
+from rlbus.utils.trees import is_state, map_leaves
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 def to_numpy(value: Any) -> NDArray[Any]:
-    """Convert an array-like value. Tensors are known by their methods, so nothing is imported."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        if "bfloat16" in str(value.dtype):  # NumPy has no such type
-            value = value.float()
-        value = value.numpy()
-    array = np.asarray(value)
+    """Convert anything like an array. The result may share its memory."""
+    array = np.asarray(arrays.to_host(value))
     is_bfloat16 = array.dtype.kind == "V" and array.dtype.name == "bfloat16"  # `name` is slow
     return array.astype(np.float32) if is_bfloat16 else array
 
 
 def add_row_axis(value: Any) -> Any:
     """Make a batch of one from a value that has no space, such as a policy's extras."""
-    if isinstance(value, Mapping):
-        return {key: add_row_axis(sub) for key, sub in value.items()}
-    if isinstance(value, tuple) or is_list_of_arrays(value):
-        return tuple(map(add_row_axis, value))
-    return to_numpy(value)[None]
+    return map_leaves(lambda leaf: to_numpy(leaf)[None], value, branch=is_state)
 
 
 def is_list_of_arrays(value: Any) -> bool:
     """Tell a list that stands for a tuple, as recurrent states often do, from a list of numbers."""
-    return isinstance(value, list) and any(getattr(item, "shape", ()) for item in value)
+    return isinstance(value, list) and is_state(value)
+
+
+def action_rows(event: EnvAction) -> int | None:
+    """Return how many rows the action must have, if the event says."""
+    return None if event.slots is None else len(event.slots)
 
 
 def sorted_keys(space: spaces.Dict) -> list[Any]:
@@ -126,8 +125,6 @@ class Layout:
 
     def batch_of_one(self, value: Any) -> Any:
         """Give a bare value a row axis, in new arrays."""
-        if self._shape is not None:
-            return self._numbers(0, value)[None].copy()
         leaves = self.split(value)
         for index, space in enumerate(self.leaves):
             if not isinstance(space, ARRAY_SPACES):

@@ -93,7 +93,9 @@ class History:
         self._owner = owner
         self._repeat_first = repeat_first
         self._tracks = map_leaves(lambda leaf: _Track(np.asarray(leaf), depth, axis), blank)
-        self._only = self._tracks if isinstance(self._tracks, _Track) else None
+        self.mark = 0
+        """What `take_back` needs, as it is before a step: the number of pushes."""
+        self._pushed: Any = None  # the slots of the last push
         self._size = 0  # the buffers may be longer, so that growing slot by slot stays linear
         self._waiting = np.zeros(0, bool)  # slots whose next row begins an episode
         self._settled = False  # no slot is waiting, and the buffers are exactly `_size` long
@@ -107,13 +109,13 @@ class History:
             slots, fresh = self._admit(event)
         if 1 in event.terminated.tobytes() or 1 in event.truncated.tobytes():
             self._wait(event, (event.terminated | event.truncated) > first)
-        if self._only is not None:
-            return self._only.push(values, slots, fresh, self._repeat_first)
-        return map_leaves(
+        windows = map_leaves(
             lambda track, leaf: track.push(leaf, slots, fresh, self._repeat_first),
             self._tracks,
             values,
         )
+        self.mark, self._pushed = self.mark + 1, slots
+        return windows
 
     def latest(self, event: EnvStep) -> Any:
         """Return each row's newest value, or the blank one where an episode begins."""
@@ -136,7 +138,7 @@ class History:
 
         map_leaves(write, self._tracks, values)
 
-    def _emptied(self) -> "History":
+    def emptied(self) -> "History":
         """Return a history like this one that has seen nothing."""
         blank, depth, axis, repeat_first, owner = self._settings
         return History(blank, depth, axis=axis, repeat_first=repeat_first, owner=owner)
@@ -202,10 +204,11 @@ class History:
         self._waiting[slots] = True
         self._settled = False
 
-    def _undo(self, event: EnvStep, pushed: bool) -> None:
+    def take_back(self, mark: int, event: EnvStep) -> None:
         """Forget a step that failed, but not that episodes began or ended on it."""
-        slots = self._reach(event.slots, len(event.first))
-        if pushed:
+        self._reach(event.slots, len(event.first))
+        if self.mark != mark:
+            self.mark, slots = mark, self._reach(self._pushed, self._size)
             for track in leaves(self._tracks):
                 # The oldest frame is lost, and the next push would have dropped it.
                 track.buffer[slots, :, 1:] = track.buffer[slots, :, :-1]

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from rlbus.connectors.base import Connector
+from rlbus.connectors.base import Connector, check_width
 from rlbus.connectors.errors import ConnectorError
-from rlbus.connectors.pipeline.members import Members
+from rlbus.connectors.pipeline.node import Branch, node_of, statistics_of, walk
+from rlbus.connectors.pipeline.wiring import learn_spaces
 from rlbus.connectors.state.statistics import NOTHING, Moments, RunningStats
 
 if TYPE_CHECKING:
@@ -15,20 +16,9 @@ if TYPE_CHECKING:
 Data = Mapping[str, Mapping[str, Any]]
 
 
-def find(connector: Connector, path: str = "") -> dict[str, tuple[Connector, RunningStats]]:
-    """Return every `RunningStats` with its owner, by a key such as `"0:MeanStdFilter.stats"`."""
-    if not isinstance(connector, Members):
-        parts = connector._parts(RunningStats)
-        return {f"{path}.{name}": (connector, stats) for name, stats in parts.items()}
-    found = {}
-    for label, member in zip(connector._labels(), connector.members, strict=True):
-        found.update(find(member, f"{path}/{label}" if path else label))
-    return found
-
-
 def parse(pipeline: "Pipeline", batch: Iterable[Data]) -> list[tuple[RunningStats, list[Moments]]]:
     """Check statistics from elsewhere against the pipeline, and pair them with its own."""
-    found = find(pipeline)
+    found = statistics_of(pipeline)
     parsed: dict[str, list[Moments]] = {key: [] for key in found}
     for data in batch:
         if data.keys() != found.keys():
@@ -44,9 +34,9 @@ def merge(stats: RunningStats, parts: Iterable[Moments]) -> Moments:
     # The parts are pooled first, so the large total is rounded once.
     new = functools.reduce(Moments.plus, parts, NOTHING)
     with stats.lock:
-        stats._take_new()
+        stats.take_new()
         pooled = stats.moments.plus(new)
-        stats._adopt(pooled)
+        stats.adopt(pooled)
     return pooled
 
 
@@ -56,42 +46,46 @@ def synchronize(local: "Pipeline", workers: Iterable["Pipeline"]) -> None:
     Pipelines that differ in members, settings or spaces are refused before anything changes.
     """
     workers = list(workers)
-    local._refuse_view("synchronize into")
-    nodes = list(local._walk())
-    spaces = [node._inputs for node in nodes]
+    if local.is_view:
+        raise ConnectorError("cannot synchronize into a frozen view; use the pipeline it follows")
+    nodes = list(walk(local))
+    spaces = [node.input_spaces for node in nodes]
     for number, worker in enumerate(workers):
-        theirs = list(worker._walk())
+        theirs = list(walk(worker))
         expected, got = _outline(nodes), _outline(theirs)
         if expected != got:
             raise ConnectorError(f"synchronize: worker {number} must be {expected}, found {got}")
         for index, node in enumerate(theirs):
-            if isinstance(node, Members) or node._inputs is None:
+            if isinstance(node, Branch) or node.input_spaces is None:
                 continue
-            spaces[index] = spaces[index] or node._inputs
-            if node._inputs != spaces[index]:
+            spaces[index] = spaces[index] or node.input_spaces
+            if node.input_spaces != spaces[index]:
                 raise ConnectorError(
                     f"synchronize: {node.name} of worker {number} must have the spaces "
-                    f"{spaces[index]}, found {node._inputs}"
+                    f"{spaces[index]}, found {node.input_spaces}"
                 )
-    found = [find(worker) for worker in workers]
+    found = [statistics_of(worker) for worker in workers]
     groups = []
-    for key, (owner, stats) in find(local).items():
+    for key, (owner, stats) in statistics_of(local).items():
         # Views and concurrent filters share one object, whose samples must count once.
         others = {id(theirs[key][1]): theirs[key][1] for theirs in found}
         others.pop(id(stats), None)
         _check_widths(key, owner, stats, [other.moments for other in others.values()])
         groups.append((stats, others.values()))
     for worker in workers:
-        local._learn_spaces(worker)
+        learn_spaces(local, worker)
     for stats, group in groups:
         known = stats.moments
-        pooled = merge(stats, [other._take_new(known) for other in group])
+        pooled = merge(stats, [other.take_new(known) for other in group])
         for other in group:
-            other._adopt(pooled)
+            other.adopt(pooled)
 
 
 def _outline(nodes: list[Connector]) -> list[str]:
-    return [str(node._labels()) if isinstance(node, Members) else _settings(node) for node in nodes]
+    return [
+        str(node_of(node).labels()) if isinstance(node, Branch) else _settings(node)
+        for node in nodes
+    ]
 
 
 def _settings(connector: Connector) -> str:
@@ -108,5 +102,5 @@ def _check_widths(key: str, owner: Connector, stats: RunningStats, parts: list[M
     widths = {len(moments.mean) for moments in (stats.moments, *parts) if moments.samples}
     if len(widths) > 1:
         raise ConnectorError(f"{key}: expected statistics of one width, found {sorted(widths)}")
-    for width in widths:
-        owner._check_features(stats, width)
+    for moments in parts:
+        check_width(owner, stats, moments)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlbus.connectors.errors import ConnectorError
+from rlbus.events import EnvStep
 
 Floats = NDArray[np.float64]
 
@@ -87,7 +88,8 @@ class RunningStats:
     (3, array([4.]), array([13.]))
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, concurrent: bool = False) -> None:
+        self.concurrent = concurrent
         self.moments = NOTHING
         self.lock = threading.RLock()
         self._shared = NOTHING  # the part of `moments` that other pipelines have too
@@ -111,14 +113,14 @@ class RunningStats:
         rows = np.array(rows, np.float64)
         if rows.ndim != 2:
             raise ConnectorError(f"RunningStats: expected (rows, features), found {rows.shape}")
-        self._check_width(rows.shape[1], "RunningStats")
+        self.check_width(rows.shape[1], "RunningStats")
         if not np.isfinite(np.vdot(rows, rows)):
             raise ConnectorError("RunningStats: expected finite values, found NaN or infinity")
         if len(rows):
             with self.lock:
-                self._absorb(rows)
+                self.absorb(rows)
 
-    def _absorb(self, rows: Floats) -> Moments:
+    def absorb(self, rows: Floats) -> Moments:
         """`update` for checked, finite rows, which become their deviations from the new mean."""
         before, mean, squares = self.moments
         added = len(rows)
@@ -145,17 +147,27 @@ class RunningStats:
             gaps *= rows
             gained = ones.dot(gaps)
         gained += squares
-        self.moments = moments = tuple.__new__(Moments, (count, mean, gained))
+        self.moments = moments = Moments(count, mean, gained)
         return moments
 
-    def _check_width(self, features: int, owner: str) -> None:
+    def check_width(self, features: int, owner: str) -> None:
         count, mean, _ = self.moments
         if count and len(mean) != features:
             raise ConnectorError(
                 f"{owner}: its statistics are of {len(mean)} values a row, found {features}"
             )
 
-    def _take_new(self, known: Moments = NOTHING) -> Moments:
+    @property
+    def mark(self) -> Moments:
+        """What `take_back` needs, as it is before a step."""
+        return self.moments
+
+    def take_back(self, mark: Moments, event: EnvStep) -> None:
+        """Forget a step that failed, unless other threads' samples would go with it."""
+        if not self.concurrent:
+            self.moments = mark
+
+    def take_new(self, known: Moments = NOTHING) -> Moments:
         """Return the samples that no other pipeline has yet, and count them as shared.
 
         If this is a copy of a pipeline that holds `known`, what it was copied with is not new.
@@ -166,7 +178,7 @@ class RunningStats:
             self._shared, self._loaded = self.moments, NOTHING
             return new
 
-    def _adopt(self, pooled: Moments) -> None:
+    def adopt(self, pooled: Moments) -> None:
         """Take on the pooled statistics, keeping any samples that have not been shared yet."""
         with self.lock:
             self.moments = pooled.plus(self.moments.minus(self._shared))
@@ -184,8 +196,8 @@ class RunningStats:
             self.moments, self._shared, self._loaded = moments, shared, moments
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.state_dict()
+        return {**self.state_dict(), "concurrent": self.concurrent}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        self.lock = threading.RLock()
+        self.concurrent, self.lock = state.get("concurrent", False), threading.RLock()
         self.load_state_dict(state)

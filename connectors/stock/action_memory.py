@@ -7,22 +7,20 @@ from gymnasium import spaces
 
 from rlbus.connectors.base import Connector
 from rlbus.connectors.errors import ConnectorError, name_row
-from rlbus.connectors.pipeline.plan import action_rows
 from rlbus.connectors.spaces.derived import unbounded
-from rlbus.connectors.spaces.layout import Layout
+from rlbus.connectors.spaces.layout import Layout, action_rows
 from rlbus.connectors.state.history import History
 from rlbus.events import EnvAction, EnvStep
 from rlbus.utils.trees import map_leaves
 
 
-class PastActions(Connector):
+class RemembersActions(Connector):
     """Finds the action that the policy chose before each step, wherever it is in the pipeline.
 
     That is the step's `policy_action`, else that of the `EnvAction` before it, else its `action`.
     """
 
     _chosen: History | None = None
-    _replays: tuple[str, ...] = ()  # what `replay` cannot do without
 
     def on_env_action(self, event: EnvAction) -> None:
         if self._chosen is not None:

@@ -8,9 +8,8 @@ from gymnasium import spaces
 
 from rlbus.connectors.base import Connector
 from rlbus.connectors.errors import ConnectorError, name_row
-from rlbus.connectors.pipeline.plan import action_rows
 from rlbus.connectors.registry import stock
-from rlbus.connectors.spaces.layout import Layout, to_numpy
+from rlbus.connectors.spaces.layout import Layout, action_rows, to_numpy
 from rlbus.events import EnvAction
 
 
@@ -92,7 +91,7 @@ def _box(low: Any, high: Any, dtype: np.dtype[Any]) -> spaces.Box:
 class ConvertToNumpy(Connector):
     """Copies torch and JAX values, in actions and extras, into arrays with the same values."""
 
-    _needs_spaces: ClassVar[bool] = False
+    needs_spaces: ClassVar[bool] = False
 
     def on_env_action(self, event: EnvAction) -> None:
         action = _converted(event.action)
@@ -115,7 +114,7 @@ def _converted(value: Any) -> Any:
 class ImmutableActions(Connector):
     """Hands the action on as a read-only view. The policy's own arrays stay writable."""
 
-    _needs_spaces: ClassVar[bool] = False
+    needs_spaces: ClassVar[bool] = False
 
     def on_env_action(self, event: EnvAction) -> None:
         event.action = _read_only(event.action)

@@ -1,7 +1,7 @@
 """Normalising observations by their running mean and deviation."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -9,17 +9,12 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from rlbus.connectors.base import Connector
-from rlbus.connectors.errors import (
-    ConnectorError,
-    checked_flag,
-    checked_keys,
-    checked_limit,
-    name_row,
-)
+from rlbus.connectors.errors import ConnectorError, name_row
 from rlbus.connectors.registry import stock
 from rlbus.connectors.spaces.layout import Layout
 from rlbus.connectors.state.statistics import Floats, Moments, RunningStats
 from rlbus.events import EnvStep
+from rlbus.utils.checks import check_flag, check_limit, check_list
 
 _TOO_LARGE = 1e140  # the squares of larger values would overflow in their sum
 
@@ -48,12 +43,15 @@ class MeanStdFilter(Connector):
             raise ConnectorError(
                 f"{self.name}: non_finite must be 'raise' or 'skip', found {non_finite!r}"
             )
-        self.demean = checked_flag(f"{self.name}: demean", demean)
-        self.destd = checked_flag(f"{self.name}: destd", destd)
-        self.clip = checked_limit(f"{self.name}: clip", clip or None)  # RLlib's 0 is no clipping
+        self.demean = check_flag(f"{self.name}: demean", demean, error=ConnectorError)
+        self.destd = check_flag(f"{self.name}: destd", destd, error=ConnectorError)
+        # RLlib's 0 is no clipping.
+        self.clip = check_limit(f"{self.name}: clip", clip or None, error=ConnectorError)
         self.non_finite = non_finite
-        self.keys = None if keys is None else checked_keys(f"{self.name}: keys", keys)
-        self.stats = RunningStats()
+        self.keys = (
+            None if keys is None else check_list(f"{self.name}: keys", keys, error=ConnectorError)
+        )
+        self.stats = RunningStats(concurrent=self._is_concurrent)
 
     @property
     def count(self) -> int:
@@ -84,7 +82,6 @@ class MeanStdFilter(Connector):
                 columns[index] = slice(width, width + leaf.low.size)
                 width += leaf.low.size
                 leaves[index] = spaces.Box(-limit, limit, leaf.shape, np.float32)
-        self.stats._check_width(width, self.name)
         self._layout, self._columns, self._width = layout, columns, width
         self._is_vector = bool(width) and not layout.is_nested and len(layout.leaves[0].shape) == 1
         self._low, self._high = np.array(-limit, np.float32), np.array(limit, np.float32)
@@ -105,17 +102,8 @@ class MeanStdFilter(Connector):
                 leaves[index] = leaf.reshape(leaves[index].shape)
             event.obs = self._layout.join(leaves)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        moments = Moments.from_data(state["statistics"]["stats"], self.name)
-        if moments.samples:
-            self._check_features(self.stats, len(moments.mean))
-        super().load_state_dict(state)
-
-    def _check_features(self, stats: RunningStats, features: int) -> None:
-        if self._layout is not None and features != self._width:
-            raise ConnectorError(
-                f"{self.name}: expected statistics of {self._width} values, found {features}"
-            )
+    def statistics_width(self, stats: RunningStats) -> int | None:
+        return self._width if stats is self.stats and self._layout is not None else None
 
     def _filter(self, rows: Floats, event: EnvStep) -> NDArray[np.float32]:
         """Filter a private float64 copy of the rows, working in it."""
@@ -129,7 +117,7 @@ class MeanStdFilter(Connector):
         return self._apply(rows)
 
     def _absorb(self, rows: Floats) -> Moments:
-        return self.stats._absorb(rows)
+        return self.stats.absorb(rows)
 
     def _apply(self, rows: Floats) -> NDArray[np.float32]:
         moments = self.stats.moments
@@ -138,7 +126,7 @@ class MeanStdFilter(Connector):
                 f"{self.name}: it is frozen and has seen no observations, so it has no "
                 "statistics; train it, or load them, first"
             )
-        self.stats._check_width(self._width, self.name)
+        self.stats.check_width(self._width, self.name)
         if self.demean:
             rows -= moments.mean
         return self._scale(rows, moments)
@@ -187,11 +175,7 @@ class ConcurrentMeanStdFilter(MeanStdFilter):
 
     def _absorb(self, rows: Floats) -> Moments:
         with self.stats.lock:
-            return self.stats._absorb(rows)
-
-    def _configure(self, obs: Any, act: Any, policy_act: Any) -> None:
-        with self.stats.lock:
-            super()._configure(obs, act, policy_act)
+            return self.stats.absorb(rows)
 
 
 def _without_none(tree: Any) -> Any:

@@ -9,11 +9,12 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from rlbus.connectors.base import Connector
-from rlbus.connectors.errors import ConnectorError, checked_flag, checked_keys, name_row
+from rlbus.connectors.errors import ConnectorError, name_row
 from rlbus.connectors.registry import stock
 from rlbus.connectors.spaces.derived import check_size, unbounded
 from rlbus.connectors.spaces.layout import Layout, bounds
 from rlbus.events import EnvStep
+from rlbus.utils.checks import check_flag, check_list
 
 
 class Encoder:
@@ -73,9 +74,9 @@ class Flatten(Connector):
     def __init__(
         self, per_key: bool = False, drop: Sequence[Any] = (), keep_arrays: bool = False
     ) -> None:
-        self.per_key = checked_flag("Flatten: per_key", per_key)
-        self.drop = checked_keys("Flatten: drop", drop)
-        self.keep_arrays = checked_flag("Flatten: keep_arrays", keep_arrays)
+        self.per_key = check_flag("Flatten: per_key", per_key, error=ConnectorError)
+        self.drop = check_list("Flatten: drop", drop, error=ConnectorError)
+        self.keep_arrays = check_flag("Flatten: keep_arrays", keep_arrays, error=ConnectorError)
 
     def setup(self, observation_space: Any, action_space: Any) -> Self:
         super().setup(observation_space, action_space)

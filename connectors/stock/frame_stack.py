@@ -3,12 +3,13 @@
 from typing import Any, Literal, Self
 
 from rlbus.connectors.base import Connector
-from rlbus.connectors.errors import ConnectorError, checked_count, checked_flag
+from rlbus.connectors.errors import ConnectorError
 from rlbus.connectors.registry import stock
 from rlbus.connectors.spaces.derived import repeated, with_zero
 from rlbus.connectors.spaces.layout import Layout
 from rlbus.connectors.state.history import History
 from rlbus.events import EnvStep
+from rlbus.utils.checks import check_count, check_flag
 
 
 @stock
@@ -29,9 +30,9 @@ class FrameStack(Connector):
     ) -> None:
         if pad not in ("zeros", "first"):
             raise ConnectorError(f"FrameStack: pad must be 'zeros' or 'first', found {pad!r}")
-        self.num_frames = checked_count("FrameStack: num_frames", num_frames, 1)
-        self.axis = checked_count("FrameStack: axis", axis, -64)
-        self.new_axis = checked_flag("FrameStack: new_axis", new_axis)
+        self.num_frames = check_count("FrameStack: num_frames", num_frames, 1, error=ConnectorError)
+        self.axis = check_count("FrameStack: axis", axis, -64, error=ConnectorError)
+        self.new_axis = check_flag("FrameStack: new_axis", new_axis, error=ConnectorError)
         self.pad = pad
         if new_axis and axis not in (-1, 0):
             raise ConnectorError(f"FrameStack: a new axis is always the first, found axis={axis}")

@@ -13,8 +13,7 @@ from rlbus.connectors.errors import ConnectorError
 from rlbus.connectors.registry import register_connector
 from rlbus.connectors.spaces.layout import Layout
 from rlbus.events import EnvAction, EnvStep
-from rlbus.events.types.step import count_rows
-from rlbus.utils.trees import copy_arrays
+from rlbus.utils.trees import copy_arrays, count_rows
 
 Target = Literal["obs", "reward", "action", "step"]
 
@@ -39,7 +38,7 @@ class _Lambda(Connector):
         self._given = Layout(given, f"{self.name}: output")
         return self
 
-    def _hears(self, hook: str) -> bool:
+    def hears(self, hook: str) -> bool:
         return hook == ("on_env_action" if self._on == "action" else "on_env_step")
 
     def on_env_step(self, event: EnvStep) -> None:
@@ -110,7 +109,7 @@ def lambda_connector(
         "_fn": staticmethod(fn),
         "_space": None if space is None else staticmethod(space),
         "_on": on,
-        "_needs_spaces": on != "reward",
+        "needs_spaces": on != "reward",
         "_definition": (on, _fingerprint(fn), _fingerprint(space)),
     }
     if on == "reward":

@@ -5,26 +5,33 @@ from typing import Any, Self
 import numpy as np
 from gymnasium import spaces
 
-from rlbus.connectors.errors import checked_count
+from rlbus.connectors.errors import ConnectorError
 from rlbus.connectors.registry import stock
 from rlbus.connectors.spaces.derived import repeated, unbounded
 from rlbus.connectors.state.history import History
-from rlbus.connectors.stock.action_memory import PastActions
+from rlbus.connectors.stock.action_memory import RemembersActions
 from rlbus.connectors.stock.flatten import Encoder
 from rlbus.events import EnvStep
+from rlbus.utils.checks import check_count
 
 
 @stock
-class PrevActionsPrevRewards(PastActions):
+class PrevActionsPrevRewards(RemembersActions):
     """Gives `{"obs", "prev_n_actions", "prev_n_rewards"}`, oldest first, zeros before the start.
 
     Each action is one float32 row, as `Flatten` would write it. A count of 0 leaves its key out.
     """
 
     def __init__(self, n_prev_actions: int = 1, n_prev_rewards: int = 1) -> None:
-        self.n_prev_actions = checked_count(f"{self.name}: n_prev_actions", n_prev_actions, 0)
-        self.n_prev_rewards = checked_count(f"{self.name}: n_prev_rewards", n_prev_rewards, 0)
-        self._replays = ("actions",) * bool(n_prev_actions) + ("rewards",) * bool(n_prev_rewards)
+        self.n_prev_actions = check_count(
+            f"{self.name}: n_prev_actions", n_prev_actions, 0, error=ConnectorError
+        )
+        self.n_prev_rewards = check_count(
+            f"{self.name}: n_prev_rewards", n_prev_rewards, 0, error=ConnectorError
+        )
+        self.replay_needs = ("actions",) * bool(n_prev_actions) + ("rewards",) * bool(
+            n_prev_rewards
+        )
 
     @property
     def lookback(self) -> int:

@@ -5,17 +5,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rlbus.connectors.base import Connector
-from rlbus.connectors.errors import (
-    ConnectorError,
-    checked_flag,
-    checked_fraction,
-    checked_limit,
-    name_row,
-)
+from rlbus.connectors.errors import ConnectorError, name_row
 from rlbus.connectors.registry import stock
 from rlbus.connectors.state.history import History
 from rlbus.connectors.state.statistics import RunningStats
 from rlbus.events import EnvStep
+from rlbus.utils.checks import check_flag, check_limit, check_number
 
 
 def _as_floats(event: EnvStep) -> Any:
@@ -29,11 +24,15 @@ def _as_floats(event: EnvStep) -> Any:
 class ClipReward(Connector):
     """Replaces each reward by its sign, or clamps it to `[-limit, limit]`. Give one of the two."""
 
-    _needs_spaces: ClassVar[bool] = False
+    needs_spaces: ClassVar[bool] = False
 
     def __init__(self, sign: bool = False, limit: float | None = None) -> None:
-        self.sign = checked_flag("ClipReward: sign (a number goes in limit=)", sign)
-        self.limit = checked_limit("ClipReward: limit", limit)
+        self.sign = check_flag(
+            "ClipReward: sign (a number goes in limit=)", sign, error=ConnectorError
+        )
+        self.limit = check_limit(
+            "ClipReward: limit (positive, or None)", limit, error=ConnectorError
+        )
         if sign and limit is not None:
             raise ConnectorError(f"ClipReward: expected sign or limit, found both (limit={limit})")
 
@@ -52,11 +51,13 @@ class NormalizeReward(Connector):
     freeze, save and synchronise as those of `MeanStdFilter` do.
     """
 
-    _needs_spaces: ClassVar[bool] = False
+    needs_spaces: ClassVar[bool] = False
 
     def __init__(self, gamma: float = 0.99, clip: float | None = 10.0) -> None:
-        self.gamma = checked_fraction("NormalizeReward: gamma", gamma)
-        self.clip = checked_limit("NormalizeReward: clip", clip or None)
+        self.gamma = check_number(
+            "NormalizeReward: gamma", gamma, at_least=0, at_most=1, error=ConnectorError
+        )
+        self.clip = check_limit("NormalizeReward: clip", clip or None, error=ConnectorError)
         self.stats = RunningStats()
         # Two deep, so that the return from before a failed step can be put back.
         self.returns = History(np.float64(0), 2, owner=self.name)
@@ -99,6 +100,5 @@ class NormalizeReward(Connector):
             scaled = np.maximum(np.minimum(scaled, self.clip), -self.clip)
         event.reward = scaled.astype(reward.dtype, copy=False)
 
-    def _check_features(self, stats: RunningStats, features: int) -> None:
-        if features != 1:
-            raise ConnectorError(f"{self.name}: expected statistics of 1 value, found {features}")
+    def statistics_width(self, stats: RunningStats) -> int | None:
+        return 1 if stats is self.stats else None

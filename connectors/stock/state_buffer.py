@@ -11,10 +11,10 @@ from rlbus.connectors.base import Connector
 from rlbus.connectors.errors import ConnectorError
 from rlbus.connectors.registry import stock
 from rlbus.connectors.spaces.derived import unbounded
-from rlbus.connectors.spaces.layout import Layout, is_list_of_arrays, to_numpy
+from rlbus.connectors.spaces.layout import Layout, to_numpy
 from rlbus.connectors.state.history import History
 from rlbus.events import EnvAction, EnvStep
-from rlbus.events.types.step import count_rows
+from rlbus.utils.trees import count_rows, is_state
 
 
 @stock
@@ -24,7 +24,7 @@ class StateBuffer(Connector):
     `initial_state` is one slot's: an array, or dicts and tuples of them.
     """
 
-    _replays = ("extras",)
+    replay_needs = ("extras",)
 
     def __init__(self, initial_state: Any) -> None:
         self.initial_state = _as_arrays(initial_state)
@@ -73,7 +73,7 @@ def _as_arrays(state: Any) -> Any:
         return tuple(map(_as_arrays, state["$tuple"]))
     if isinstance(state, Mapping):
         return {key: _as_arrays(sub) for key, sub in state.items()}
-    if isinstance(state, tuple) or is_list_of_arrays(state):
+    if is_state(state):
         return tuple(map(_as_arrays, state))
     array = to_numpy(state)
     if array.dtype.kind not in "fiub" or not array.size:

@@ -10,18 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlbus.connectors.base import Connector
-from rlbus.connectors.errors import ConnectorError, checked_count, checked_flag, checked_fraction
+from rlbus.connectors.errors import ConnectorError
 from rlbus.connectors.registry import stock
 from rlbus.connectors.spaces.derived import check_size
 from rlbus.connectors.spaces.layout import to_numpy
 from rlbus.events import PostprocessTrajectory
+from rlbus.utils.checks import check_count, check_flag, check_number
 from rlbus.utils.trees import leaves, map_leaves
 
 _FLAGS = ("terminated", "truncated", "first")
 
 
 class _OnTrajectories(Connector):
-    _needs_spaces: ClassVar[bool] = False
+    needs_spaces: ClassVar[bool] = False
 
     def _columns(self, event: PostprocessTrajectory, *numbers: str) -> list[NDArray[Any]]:
         """Return the named columns, then `terminated`, `first` and whether the next row follows."""
@@ -71,9 +72,15 @@ class GeneralAdvantageEstimation(_OnTrajectories):
     """
 
     def __init__(self, gamma: float, lambda_: float, standardize: bool = True) -> None:
-        self.gamma = checked_fraction(f"{self.name}: gamma", gamma)
-        self.lambda_ = checked_fraction(f"{self.name}: lambda_", lambda_)
-        self.standardize = checked_flag(f"{self.name}: standardize", standardize)
+        self.gamma = check_number(
+            f"{self.name}: gamma", gamma, at_least=0, at_most=1, error=ConnectorError
+        )
+        self.lambda_ = check_number(
+            f"{self.name}: lambda_", lambda_, at_least=0, at_most=1, error=ConnectorError
+        )
+        self.standardize = check_flag(
+            f"{self.name}: standardize", standardize, error=ConnectorError
+        )
 
     def on_postprocess_trajectory(self, event: PostprocessTrajectory) -> None:
         columns = self._columns(event, "rewards", "values", "next_values")
@@ -103,7 +110,9 @@ class ReturnsToGo(_OnTrajectories):
     """Adds float32 `returns_to_go`: the discounted rewards to the episode's end or the batch's."""
 
     def __init__(self, gamma: float) -> None:
-        self.gamma = checked_fraction(f"{self.name}: gamma", gamma)
+        self.gamma = check_number(
+            f"{self.name}: gamma", gamma, at_least=0, at_most=1, error=ConnectorError
+        )
 
     def on_postprocess_trajectory(self, event: PostprocessTrajectory) -> None:
         rewards, _, first, goes_on = self._columns(event, "rewards")
@@ -122,7 +131,9 @@ class SplitSequences(_OnTrajectories):
     """
 
     def __init__(self, max_seq_len: int) -> None:
-        self.max_seq_len = checked_count(f"{self.name}: max_seq_len", max_seq_len, 1)
+        self.max_seq_len = check_count(
+            f"{self.name}: max_seq_len", max_seq_len, 1, error=ConnectorError
+        )
         check_size(self.name, self.max_seq_len)
 
     def on_postprocess_trajectory(self, event: PostprocessTrajectory) -> None:

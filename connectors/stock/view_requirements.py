@@ -14,7 +14,7 @@ from rlbus.connectors.registry import stock
 from rlbus.connectors.spaces.derived import check_size, repeated, unbounded, with_zero
 from rlbus.connectors.spaces.layout import Layout
 from rlbus.connectors.state.history import History
-from rlbus.connectors.stock.action_memory import PastActions
+from rlbus.connectors.stock.action_memory import RemembersActions
 from rlbus.events import EnvStep
 from rlbus.utils.trees import map_leaves
 
@@ -57,7 +57,7 @@ class ViewRequirement:
 
 
 @stock
-class Views(PastActions):
+class Views(RemembersActions):
     """Gives a dict of views over `"obs"`, `"actions"` (the policy's) and `"rewards"`.
 
     Before an episode's start, observations repeat its first one; actions and rewards are 0.
@@ -84,7 +84,7 @@ class Views(PastActions):
                 )
             depth = _NEWEST[column] - min(view.offsets) + 1
             self._depths[column] = max(self._depths.get(column, 0), depth)
-        self._replays = tuple(column for column in self._depths if column != "obs")
+        self.replay_needs = tuple(column for column in self._depths if column != "obs")
 
     @property
     def lookback(self) -> int:

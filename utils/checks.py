@@ -8,6 +8,10 @@ import numbers
 from collections.abc import Collection
 from typing import Any, TypeVar
 
+import numpy as np
+
+from rlbus.utils import arrays
+
 T = TypeVar("T")
 Error = type[Exception] | None
 
@@ -20,9 +24,8 @@ def as_number(value: Any) -> float | None:
     """Return a number, or a one-element array or tensor, as a Python number; otherwise `None`."""
     if type(value) is float or type(value) is int:
         return value
-    shape = getattr(value, "shape", None)
-    if isinstance(shape, tuple) and math.prod(shape) == 1 and hasattr(value, "item"):
-        value = value.item()
+    if (isinstance(value, np.generic) or arrays.is_array(value)) and math.prod(value.shape) == 1:
+        value = arrays.to_host(value).item()
     if isinstance(value, numbers.Integral):
         return int(value)
     return float(value) if isinstance(value, numbers.Real) else None

@@ -1,18 +1,27 @@
-"""The bus: who is subscribed, and the run that they take part in."""
+"""The bus: subscribing, emitting, and the run that the handlers take part in."""
 
-import functools
 import secrets
-import traceback
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, NoReturn, Self, TypeVar, Unpack
 
-from attrs import define
-
-from rlbus.events.bus.clock import Every
-from rlbus.events.bus.dispatch import Dispatcher, first_of
-from rlbus.events.bus.hooks import HandlerGroup, StreamHandler, check_callable, hooks_of, name_of
+from rlbus.events.bus.clock import Clock, Every
+from rlbus.events.bus.errors import HeldErrors, error_text
+from rlbus.events.bus.failures import Failures
+from rlbus.events.bus.hooks import (
+    HandlerGroup,
+    StreamHandler,
+    check_callable,
+    check_handler,
+    hooks_of,
+    name_of,
+)
+from rlbus.events.bus.profile import Profile, Timer
 from rlbus.events.bus.protocols import Ranks
+from rlbus.events.bus.roster import Roster
+from rlbus.events.bus.routing import Route, Router
+from rlbus.events.bus.signal import EventSignal
 from rlbus.events.bus.subscription import (
     Entry,
     OnError,
@@ -21,22 +30,17 @@ from rlbus.events.bus.subscription import (
     Priorities,
     Subscription,
 )
-from rlbus.events.types.base import Event, check_event_class, event_classes
-from rlbus.events.types.run import AlgorithmEnd, AlgorithmInit
+from rlbus.events.types.base import Event, check_event, check_event_class
+from rlbus.events.types.run import AlgorithmEnd, AlgorithmInit, HandlerFailed
 
 E = TypeVar("E", bound=Event)
-F = TypeVar("F", bound=Callable[[Any], Any])
+R = TypeVar("R")
 
 
-@define(eq=False)
-class _Added:
-    handler: Any
-    options: Options
-    subscription: Subscription | None  # None once cancelled, for a handler that outlives that
+class Bus:
+    """Carries a run's events to its handlers. Leaving `with Bus() as bus:` closes it.
 
-
-class Bus(Dispatcher):
-    """Carries a run's events to its handlers.
+    Any thread may emit and subscribe. A bus belongs to one process, and does not pickle.
 
     >>> from rlbus.events import TrainResult
     >>> bus = Bus()
@@ -45,40 +49,40 @@ class Bus(Dispatcher):
     >>> _ = bus.emit(TrainResult(result={"loss": 0.5}))
     first
     second
+
+    Attributes:
+        clock: The run's counts of steps, episodes and results.
+        closed: Whether `close` has been called.
+        run_name: The name of the run under way, or `None` outside `bus.run`.
+        stop_reason: The first reason given to `request_stop`, or `None`.
+        resumed: Whether `run_id` was set from outside, as by a restore.
+        rank: This process's rank: 0, unless `Distributed` sets it. Only rank 0 writes files.
+        ranks: What `Distributed` offers the other handlers, or `None` without it.
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        self.clock = Clock()
+        self.closed = False
         self.run_name: str | None = None
-        """The name of the run under way, or `None` outside `bus.run`."""
         self.stop_reason: str | None = None
+        self.resumed = False
         self.rank = 0
         self.ranks: Ranks | None = None
-        self.resumed = False
         self._run_id, self._id_is_used = secrets.token_hex(8), False
-        self._added: list[_Added] = []
-
-    @property
-    def run_id(self) -> str:
-        """The run's identity. A restore sets it, and otherwise each `bus.run` has its own."""
-        return self._run_id
-
-    @run_id.setter
-    def run_id(self, run_id: str) -> None:
-        self._run_id, self._id_is_used = run_id, False
-        self.resumed = True
-
-    def needs(self, event_class: type[Event], source: str = "train") -> bool:
-        """As `hears`, leaving out the passive hooks."""
-        return self.hears(event_class, source)
+        self._after_run: BaseException | None = None
+        self._lock = threading.RLock()
+        self._router = Router(self.clock, self._lock)
+        self._routes, self._audiences = self._router.routes, self._router.audiences
+        self._roster = Roster(self, self._lock)
+        self._failures = Failures(self._report)
 
     def subscribe(
         self,
         event_class: type[E],
-        fn: Callable[[E], Any],
+        fn: Callable[[E], object],
         priority: Priorities = 0,
         source: str | None = None,
-        when: Callable[[E], Any] | None = None,
+        when: Callable[[E], object] | None = None,
         every: int | Every | None = None,
         once: bool = False,
         exclude: type[Event] | Iterable[type[Event]] = (),
@@ -87,50 +91,72 @@ class Bus(Dispatcher):
     ) -> Subscription:
         """Call `fn(event)` for each event of this class or a subclass that passes the filters.
 
-        A callable object with an `attach` method is also attached and closed, as by `add`.
+        The filters apply in the order `source`, `when`, `every`, `once`.
+
+        Args:
+            event_class: The class to hear, such as `EpisodeEnd`, or a family's base class.
+            fn: A function of one event. It is held strongly, and what it returns is ignored. A
+                callable object with an `attach` method is also attached and closed, as by `add`.
+            priority: Higher runs first, and ties run in the order of subscribing. It is a number,
+                or a dict of numbers by event class.
+            source: The one source to hear. `None` hears them all.
+            when: A function that says whether an event passes.
+            every: `N` passes the Nth event, the 2Nth and so on. An `Every` goes by the clock.
+            once: Whether to cancel the subscription at the first event that passes.
+            exclude: The subclasses not to hear.
+            on_error: If `fn` raises, `"raise"` propagates the error, `"log"` logs it and goes on,
+                and `"disable"` also cancels the subscription.
+            name: What errors, `describe` and profiles call it.
+
+        Raises:
+            TypeError: `fn` cannot take one event or is async, or an option has the wrong type.
+            ValueError: An option is out of range.
+            RuntimeError: The bus is closed.
         """
         check_event_class(event_class)
         check_callable(fn, None)
         if isinstance(fn, StreamHandler):
             raise TypeError(f"{type(fn).__name__} must hear every step: pass it to bus.add")
-        options = Options(
-            priority=priority,
-            source=source,
-            when=when,
-            every=every,
-            once=once,
-            exclude=exclude,
-            on_error=on_error,
-            name=name,
-        )
+        options = Options(priority, source, when, every, once, exclude, on_error, name)
         self._check_open()
         subscription = Subscription(name or name_of(fn))
         if hasattr(type(fn), "attach"):
-            self._attach(fn, options, subscription)
+            self._roster.attach(fn, options, subscription)
         self._hold(event_class, Entry(fn, subscription.name, options), subscription)
         return subscription
 
-    def on(self, event_class: type[Event], **options: Unpack[OptionArguments]) -> Callable[[F], F]:
-        """Subscribe the decorated function, and return it unchanged."""
+    def on(
+        self, event_class: type[E], **options: Unpack[OptionArguments]
+    ) -> Callable[[Callable[[E], R]], Callable[[E], R]]:
+        """Subscribe the decorated function, with `subscribe`'s options, and return it unchanged."""
         check_event_class(event_class)
 
-        def decorate(fn: F) -> F:
+        def decorate(fn: Callable[[E], R]) -> Callable[[E], R]:
             self.subscribe(event_class, fn, **options)
             return fn
 
         return decorate
 
-    def add(self, handler: Any, **options: Unpack[OptionArguments]) -> Subscription:
+    def add(self, handler: object, **options: Unpack[OptionArguments]) -> Subscription:
         """Subscribe every `on_<event>` method of an object, after calling its `attach(bus)`.
 
-        `priority` and `exclude` default to its attributes. `every` and `once` count per method.
-        Cancelling calls its `detach(bus)`, and closing the bus its `close()`, if it has them.
+        Args:
+            handler: An object with hooks, or a `HandlerGroup`. It may have any part of the
+                `Handler` and `Stateful` protocols.
+            **options: As for `subscribe`. `priority` and `exclude` default to the object's
+                attributes of those names, and `every` and `once` count for each method apart.
+
+        Raises:
+            TypeError: A hook is misspelt or cannot take one event, the object has nothing to
+                call, or a `StreamHandler` is given a filter. Nothing is added.
+            ValueError: The object would hear an event twice.
+            RuntimeError: The bus is closed.
         """
         self._check_open()
-        members = list(handler.handlers()) if isinstance(handler, HandlerGroup) else [handler]
+        members = list(HandlerGroup([handler]).handlers())
         for member in members:  # find the mistakes before anything is attached
-            _check_handler(member)
-            _options_for(member, options)
+            check_handler(member)
+            Options.of(member, options)
         subscription = Subscription(options.get("name") or type(handler).__name__)
         try:
             for member in members:
@@ -140,97 +166,162 @@ class Bus(Dispatcher):
             raise
         return subscription
 
+    def emit(self, event: E) -> E:
+        """Call the event's handlers, highest priority first, and return the event.
+
+        An emit inside a handler runs at once. What a handler raises follows its `on_error`.
+
+        Raises:
+            TypeError: This is not an instance of an event class.
+            RuntimeError: The bus is closed.
+        """
+        try:
+            route = self._routes[type(event)][event.source]
+        except (KeyError, AttributeError):
+            route = self._route_of(event)
+        failures = self._failures.count
+        for entry in route:
+            call = entry.call
+            try:
+                call(event)
+            except BaseException as error:
+                self._failures.handle(error, entry, event, route, failures)
+        return event
+
+    def relay(self, event: E) -> E:
+        """As `emit`, for an event that has been counted already: the clock does not tick."""
+        route, failures = self._route_of(event), self._failures.count
+        for entry in route:
+            try:
+                if entry not in self._router.ticks.values():
+                    entry.call(event)
+            except BaseException as error:
+                self._failures.handle(error, entry, event, route, failures)
+        return event
+
+    def hears(self, event_class: type[Event], source: str = "train") -> bool:
+        """Tell whether any handler is subscribed to such an event, its filters aside."""
+        return self.count_handlers(event_class, source) > 0
+
+    def count_handlers(self, event_class: type[Event], source: str = "train") -> int:
+        """Return how many handlers are subscribed to such an event, their filters aside."""
+        try:
+            return self._audiences[event_class][source].size
+        except KeyError:
+            return self._router.audience(event_class, source).size
+
+    def needs(self, event_class: type[Event], source: str = "train") -> bool:
+        """As `hears`, leaving out the handlers that `EpisodesEnded` serves as well, as `Metrics`.
+
+        Ask this in place of `hears` only if you emit `EpisodesEnded`.
+        """
+        try:
+            return self._audiences[event_class][source].needs
+        except KeyError:
+            return self._router.audience(event_class, source).needs
+
     @property
     def handlers(self) -> tuple[Any, ...]:
-        """The added objects in order, and the pipelines that were attached at some time."""
-        with self._lock:
-            return tuple({id(added.handler): added.handler for added in self._added}.values())
+        """The added objects, in order. A closed pipeline stays until its source has another."""
+        return self._roster.handlers()
 
     def describe(self) -> str:
         """Return, for each event class that is heard, its handlers in the order that they run."""
-        lines = []
+        return self._router.describe()
+
+    def signal(self, event_class: type[Event]) -> EventSignal:
+        """Return the `blinker.Signal` that holds this class's subscriptions."""
+        check_event_class(event_class)
+        return self._router.signal(event_class)
+
+    @contextmanager
+    def profile(self) -> Iterator[Profile]:
+        """Time every handler within the block. Outside it, nothing is timed or checked.
+
+        Raises:
+            RuntimeError: The bus is being profiled already.
+        """
+        profile, router = Profile(), self._router
         with self._lock:
-            for cls in (cls for classes in event_classes().values() for cls in classes):
-                entries = self._ordered(cls, None)
-                if entries:
-                    muted = cls in self._signals and self._signals[cls].is_muted
-                    lines.append(cls.__name__ + (" (muted)" if muted else ""))
-                for entry in entries:
-                    options = entry.options
-                    notes = [] if options.source is None else [f"source={options.source!r}"]
-                    detail = ", ".join(notes + options.skipping())
-                    line = f"  {options.priority_for(cls):>6g}  {entry.name}"
-                    lines.append(f"{line}  ({detail})" if detail else line)
-        return "\n".join(lines) or "no subscriptions"
+            if router.timer is not None:
+                raise RuntimeError("this bus is being profiled already")
+            router.timer = Timer(profile)
+            router.forget()
+        try:
+            yield profile
+        finally:
+            with self._lock:
+                router.timer = None
+                router.forget()
+
+    @property
+    def run_id(self) -> str:
+        """The run's identity. A restore sets it, and otherwise each `bus.run` has its own."""
+        return self._run_id
+
+    @run_id.setter
+    def run_id(self, run_id: str) -> None:
+        self._run_id, self._id_is_used, self.resumed = run_id, False, True
 
     @property
     def stop_requested(self) -> bool:
+        """Whether `request_stop` has been called since the run began. Your loop reads this."""
         return self.stop_reason is not None
 
     def request_stop(self, reason: str = "stop requested") -> None:
-        """Ask the loop to stop. The first reason is kept. Safe in a signal handler."""
+        """Ask the loop to stop. The first reason is kept. Safe in a signal handler.
+
+        Under `Distributed` the request takes effect at the next result, on all ranks at once.
+        """
         if self.ranks is not None:
             self.ranks.defer_stop(str(reason))
         elif self.stop_reason is None:
             self.stop_reason = str(reason)
 
+    def raise_after_run(self, error: BaseException) -> None:
+        """Have `bus.run` raise this after `AlgorithmEnd`, unless the run raises by itself."""
+        self._after_run = error
+
     @contextmanager
-    def run(self, name: str, config: Any = None) -> Iterator[Self]:
-        """Emit `AlgorithmInit`, run the block, and emit `AlgorithmEnd` however it ends."""
+    def run(self, name: str, config: object = None) -> Iterator[Self]:
+        """Emit `AlgorithmInit`, run the block, and emit `AlgorithmEnd` however it ends.
+
+        A new run clears the stop request, and not the clock.
+
+        Args:
+            name: What traces and reports call the run.
+            config: Its settings, usually a dict.
+
+        Raises:
+            RuntimeError: Another run is under way, or the bus is closed.
+        """
         with self._lock:
             self._check_open()
             if self.run_name is not None:
                 raise RuntimeError(f"run {self.run_name!r} is under way; runs do not nest")
-            self.run_name, self.stop_reason = str(name), None
+            self.run_name, self.stop_reason, self._after_run = str(name), None, None
             if self._id_is_used:
                 self._run_id, self.resumed = secrets.token_hex(8), False
+        errors = HeldErrors()
         try:
-            try:
+            with errors:
                 self.emit(AlgorithmInit(name=name, config=config))
                 yield self
-            except BaseException as error:
-                try:
-                    self.emit(_end_by(error))
-                except BaseException as another:
-                    if first_of(error, another) is another:
-                        raise
-                raise
-            self.emit(
-                AlgorithmEnd(
-                    status="stopped" if self.stop_requested else "completed",
-                    reason=self.stop_reason,
-                )
-            )
+            errors.call(self.emit, self._end_by(errors.first))
         finally:
             self.run_name, self._id_is_used = None, True
+        errors.raise_first()
+        if self._after_run is not None:
+            raise self._after_run
 
     def close(self) -> None:
         """Close the added handlers, all of them even if one raises. Then the bus emits no more."""
-        with self._lock:
-            added, self._added = self._added, []
-        # Trackers go first, since they emit as they close, and logs last, so that they hear it.
-        added.sort(
-            key=lambda one: (
-                not isinstance(one.handler, StreamHandler),
-                -one.options.priority_for(AlgorithmEnd),
-            )
-        )
-        steps = list({id(a.handler): getattr(a.handler, "close", None) for a in added}.values())
-        steps += [one.subscription.cancel for one in added if one.subscription is not None]
-        error = None
-        for step in filter(callable, steps):
-            try:
-                step()
-            except BaseException as another:
-                error = first_of(error, another)
+        errors = HeldErrors()
+        self._roster.close(errors)
         with self._lock:
             self.closed = True
-            for signal in self._signals.values():
-                for entry in signal.all_entries():
-                    entry.retire()
-            self._forget_routes()
-        if error is not None:
-            raise error
+            self._router.retire_all()
+        errors.raise_first()
 
     def __enter__(self) -> Self:
         return self
@@ -238,98 +329,49 @@ class Bus(Dispatcher):
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _add_one(self, handler: Any, given: OptionArguments, subscription: Subscription) -> None:
-        options = _options_for(handler, given)
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a Bus cannot be pickled or copied, nor can a wrapped environment or a handler that "
+            "is on one; make the bus in the process that uses it (wrap the vector environment, "
+            "not its members), and save a run's state with Checkpoint"
+        )
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise RuntimeError("the bus is closed")
+
+    def _route_of(self, event: Event) -> Route:
+        check_event(event)
+        with self._lock:
+            self._check_open()
+            return self._router.route(type(event), event.source)
+
+    def _report(self, failed: HandlerFailed) -> None:
+        if not self.closed:
+            self.emit(failed)
+
+    def _end_by(self, error: BaseException | None) -> AlgorithmEnd:
+        if error is None:
+            reason = self.stop_reason
+            return AlgorithmEnd(status="completed" if reason is None else "stopped", reason=reason)
+        failed = isinstance(error, Exception) or (isinstance(error, SystemExit) and error.code)
+        return AlgorithmEnd(
+            status="failed" if failed else "interrupted", reason=error_text(error), error=error
+        )
+
+    def _add_one(self, handler: object, given: OptionArguments, subscription: Subscription) -> None:
+        options = Options.of(handler, given)
         is_stream = isinstance(handler, StreamHandler)
         if not is_stream and options.when is None:
-            self._refuse_repeat(handler, options.source)
-        self._attach(handler, options, subscription)
-        options = _options_for(handler, given)  # `attach` may have set the attributes
+            self._roster.refuse_repeat(handler, options.source)
+        self._roster.attach(handler, options, subscription)
+        options = Options.of(handler, given)  # `attach` may have set the attributes
         for cls, method in hooks_of(handler).items():
             hook = getattr(method, "__name__", "")
             name = f"{type(handler).__name__}.{hook}" if hook.startswith("on_") else name_of(method)
             entry = Entry(method, options.name or name, options, always=is_stream)
             self._hold(cls, entry, subscription)
 
-    def _refuse_repeat(self, handler: Any, source: str | None) -> None:
-        for added in tuple(self._added):
-            if added.handler is handler and (
-                source is None or added.options.source in (None, source)
-            ):
-                raise ValueError(
-                    f"this {type(handler).__name__} is on the bus already, "
-                    "and would hear each event twice"
-                )
-
-    def _attach(self, handler: Any, options: Options, subscription: Subscription) -> None:
-        added = _Added(handler, options, subscription)
-        with self._lock:
-            known = any(one.handler is handler and one.subscription for one in self._added)
-            if isinstance(handler, StreamHandler):
-                handler._bind(self, "train" if options.source is None else options.source)
-                self._added = [one for one in self._added if one.handler is not handler]
-            self._added.append(added)
-        try:
-            if not known and hasattr(handler, "attach"):
-                handler.attach(self)
-        except BaseException:
-            with self._lock:
-                self._added.remove(added)
-            if isinstance(handler, StreamHandler):
-                handler._unbind()
-            raise
-        subscription._on_cancel.append(functools.partial(self._detach, added))
-
-    def _detach(self, added: _Added) -> None:
-        handler = added.handler
-        is_stream = isinstance(handler, StreamHandler)
-        with self._lock:
-            added.subscription = None
-            if added in self._added and not (is_stream and handler.outlives_subscription):
-                self._added.remove(added)
-            if any(one.handler is handler and one.subscription for one in self._added):
-                return
-        if is_stream:
-            handler._unbind()
-        if hasattr(handler, "detach"):
-            handler.detach(self)
-
     def _hold(self, cls: type[Event], entry: Entry, subscription: Subscription) -> None:
-        entry.subscription = subscription
-        entry.install_filters(self.clock)
-        subscription._entries.append(entry)
-        self.signal(cls).hold(entry)
-
-
-def _check_handler(handler: Any) -> None:
-    if isinstance(handler, type):
-        raise TypeError(f"bus.add takes an object, found a class: pass {handler.__name__}()")
-    hooks = hooks_of(handler)
-    for method in hooks.values():
-        check_callable(method, None)
-    if not hooks and not any(hasattr(handler, name) for name in ("attach", "state_dict", "close")):
-        raise TypeError(f"{name_of(handler)} has no on_<event> method; functions go to subscribe")
-
-
-def _options_for(handler: Any, given: OptionArguments) -> Options:
-    arguments: dict[str, Any] = {
-        "priority": getattr(handler, "priority", 0),
-        "exclude": getattr(handler, "exclude", ()),
-        **given,
-    }
-    if not isinstance(handler, StreamHandler):
-        return Options(**arguments)
-    if arguments.get("source") is None:
-        arguments["source"] = "train"
-    options = Options(**arguments)
-    if refused := options.skipping() + ["exclude"] * bool(options.exclude):
-        raise TypeError(
-            f"{type(handler).__name__} must hear every step, so it refuses {', '.join(refused)}"
-        )
-    return options
-
-
-def _end_by(error: BaseException) -> AlgorithmEnd:
-    failed = isinstance(error, Exception) or (isinstance(error, SystemExit) and bool(error.code))
-    reason = traceback.format_exception_only(error)[0].strip()
-    return AlgorithmEnd(status="failed" if failed else "interrupted", reason=reason, error=error)
+        entry.join(subscription, self.clock)
+        self._router.signal(cls).hold(entry)

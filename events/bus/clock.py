@@ -1,23 +1,27 @@
 """The run's counters, and the filter that fires as they advance."""
 
-import math
-import operator
 import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 from attrs import asdict, frozen
-from numpy import count_nonzero
 
-from rlbus.events.types.base import Event
+from rlbus import kernels
+from rlbus.events.bus.hooks import local_only
+from rlbus.events.types.run import TrainResult
 from rlbus.events.types.step import EnvStep
+from rlbus.utils.checks import as_number, check_number
+from rlbus.utils.types import State
 
 _COUNTS = ("steps", "agent_steps", "episodes", "iterations")
 
 
 def _checked_count(name: str, value: Any) -> int:
-    count = operator.index(value)
+    count = as_number(value)  # a sum of flags is often a tensor
+    if not isinstance(count, int):
+        raise TypeError(f"the clock's {name} must be an integer, found {value!r}")
     if count < 0:
         raise ValueError(f"the clock's {name} cannot be negative, found {count}")
     return count
@@ -26,7 +30,12 @@ def _checked_count(name: str, value: Any) -> int:
 class Clock:
     """Counts the transitions, ended episodes and results of the `"train"` source.
 
-    A multi-agent environment counts its own steps and games; `agent_steps` counts every row.
+    Attributes:
+        steps: Transitions, summed over the slots. A multi-agent environment counts its own steps.
+        agent_steps: Transitions, with one for each agent that stepped.
+        episodes: Episodes that terminated or were truncated, or whole multi-agent games.
+        iterations: `TrainResult` events.
+        restored: The counts that were last loaded, in a new dict for each load, or `None`.
     """
 
     def __init__(self) -> None:
@@ -34,10 +43,10 @@ class Clock:
         self.agent_steps = 0
         self.episodes = 0
         self.iterations = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may save a checkpoint
         self._zero = time.monotonic()
         self._held_seconds: float | None = None
-        self._restored: dict[str, float] | None = None
+        self.restored: dict[str, float] | None = None
 
     @property
     def seconds(self) -> float:
@@ -45,13 +54,13 @@ class Clock:
         held = self._held_seconds
         return time.monotonic() - self._zero if held is None else held
 
-    @property
-    def restored(self) -> dict[str, float] | None:
-        """The counts that were last loaded, in a new dict for each load, or `None`."""
-        return self._restored
-
     def advance(self, steps: int = 0, episodes: int = 0, *, agent_steps: int | None = None) -> None:
-        """Count work for which no `EnvStep` is emitted. `agent_steps` defaults to `steps`."""
+        """Count work for which no `EnvStep` is emitted. `agent_steps` defaults to `steps`.
+
+        Raises:
+            TypeError: A count is not an integer.
+            ValueError: A count is negative.
+        """
         steps = _checked_count("steps", steps)
         episodes = _checked_count("episodes", episodes)
         agent_steps = steps if agent_steps is None else _checked_count("agent_steps", agent_steps)
@@ -60,47 +69,51 @@ class Clock:
             self.episodes += episodes
             self.agent_steps += agent_steps
 
+    def count_step(self, event: EnvStep) -> None:
+        """Count a step. `bus.emit` does so before any handler runs."""
+        if event.runner is not None:  # whoever relays it advances the clock
+            return
+        steps = rows = len(event.first)
+        ended = 0
+        if kernels.any_set(event.first, event.terminated, event.truncated):
+            steps = rows = rows - int(np.count_nonzero(event.first))
+            ended = int(np.count_nonzero((event.terminated | event.truncated) & ~event.first))
+        if event.agent_ids is not None:
+            steps, ended = event.env_steps or 0, int(bool(event.game_over))
+        with self._lock:
+            self.steps += steps
+            self.agent_steps += rows
+            self.episodes += ended
+
+    @local_only
+    def count_result(self, event: TrainResult) -> None:
+        """Count a result. `bus.emit` does so before any handler runs."""
+        with self._lock:
+            self.iterations += 1
+
     def hold(self, seconds: float | None) -> None:
         """Hold `seconds` at a recorded value, as a replay does. `None` lets time run on from it."""
         if seconds is None:
             self._zero = time.monotonic() - self.seconds
         self._held_seconds = seconds
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
+        """Return the four counts and `seconds`."""
         with self._lock:
             return {name: getattr(self, name) for name in (*_COUNTS, "seconds")}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Jump to what `state_dict` gave. No `Every` fires for the jump."""
         counts = {name: _checked_count(name, state[name]) for name in _COUNTS}
         seconds = float(state["seconds"])
         with self._lock:
             vars(self).update(counts)
             self._zero = time.monotonic() - seconds
             self._held_seconds = None
-            self._restored = {**counts, "seconds": seconds}
+            self.restored = {**counts, "seconds": seconds}
 
     def __repr__(self) -> str:
         return f"Clock({', '.join(f'{name}={getattr(self, name)}' for name in _COUNTS)})"
-
-    def _tick_step(self, event: EnvStep) -> None:
-        if event.runner is not None:  # whoever relays it advances the clock
-            return
-        first = event.first.tobytes()
-        steps = rows = first.count(0) if 1 in first else len(first)
-        ended = 0
-        if event.agent_ids is not None:
-            steps, ended = event.env_steps or 0, int(bool(event.game_over))
-        elif 1 in event.terminated.tobytes() or 1 in event.truncated.tobytes():
-            ended = int(count_nonzero((event.terminated | event.truncated) > event.first))
-        with self._lock:
-            self.steps += steps
-            self.agent_steps += rows
-            self.episodes += ended
-
-    def _tick_result(self, event: Event) -> None:
-        if event.runner is None:
-            with self._lock:
-                self.iterations += 1
 
 
 @frozen(kw_only=True)
@@ -112,6 +125,15 @@ class Every:
     >>> clock.advance(steps=250)
     >>> due(), due()
     (True, False)
+
+    Attributes:
+        steps: The period in `clock.steps`.
+        episodes: The period in `clock.episodes`.
+        iterations: The period in results.
+        seconds: The period in `clock.seconds`.
+
+    Raises:
+        ValueError: There is not exactly one unit, or it is not a positive number.
     """
 
     steps: int | None = None
@@ -126,8 +148,7 @@ class Every:
                 f"Every takes one of steps, episodes, iterations and seconds, found {len(given)}"
             )
         for unit, period in given.items():
-            if isinstance(period, bool) or not 0 < period < math.inf:
-                raise ValueError(f"Every({unit}=...) must be a positive number, found {period!r}")
+            check_number(f"Every({unit}=...)", period, above=0, finite=True)
 
     def _given(self) -> dict[str, Any]:
         return {unit: period for unit, period in asdict(self).items() if period is not None}
@@ -136,14 +157,14 @@ class Every:
         """Return a function that tells whether a multiple was crossed since it last said so."""
         ((unit, period),) = self._given().items()
         last = getattr(clock, unit) // period
-        restored = clock._restored
-        lock = threading.Lock()
+        restored = clock.restored
+        lock = threading.RLock()
 
         def due() -> bool:
             nonlocal last, restored
             with lock:
-                if clock._restored is not None and clock._restored is not restored:
-                    restored = clock._restored  # a restore is a jump, not progress
+                if clock.restored is not None and clock.restored is not restored:
+                    restored = clock.restored  # a restore is a jump, not progress
                     last = restored[unit] // period
                 before, last = last, getattr(clock, unit) // period
                 return bool(last > before)

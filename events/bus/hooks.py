@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from rlbus.events.bus.protocols import has_lifecycle, has_state
 from rlbus.events.types.base import Event, event_classes
 
 if TYPE_CHECKING:
@@ -15,9 +16,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class HandlerGroup:
-    """Several handlers that `bus.add` takes as one. Each keeps its own priority."""
+    """Several handlers that `bus.add` takes as one. Each keeps its own priority.
 
-    def __init__(self, members: Iterable[Any]) -> None:
+    Attributes:
+        members: The handlers and nested groups, in order.
+    """
+
+    def __init__(self, members: Iterable[object]) -> None:
         self.members = tuple(members)
 
     def handlers(self) -> Iterator[Any]:
@@ -40,7 +45,7 @@ class StreamHandler:
 
     @property
     def outlives_subscription(self) -> bool:
-        """Whether it stays in `bus.handlers`, for checkpoints, after it is cancelled."""
+        """Whether it stays in `bus.handlers`, for checkpoints, until another takes its source."""
         return False
 
     def _bind(self, bus: "Bus", source: str) -> None:
@@ -79,8 +84,12 @@ def passive(hook: F) -> F:
     return hook
 
 
-def hooks_of(handler: Any) -> dict[type[Event], Callable[..., Any]]:
-    """Return an object's `on_<event>` methods by event class. An unknown hook is a `TypeError`."""
+def hooks_of(handler: object) -> dict[type[Event], Callable[..., Any]]:
+    """Return an object's `on_<event>` methods by event class.
+
+    Raises:
+        TypeError: A method's name begins with `on_` and matches no event class.
+    """
     known = event_classes()
     hooks: dict[type[Event], Callable[..., Any]] = {}
     for attribute in dir(handler):
@@ -97,6 +106,21 @@ def hooks_of(handler: Any) -> dict[type[Event], Callable[..., Any]]:
             if not any(base in classes for base in cls.__mro__[1:]):  # or it would hear twice
                 hooks[cls] = method
     return hooks
+
+
+def is_passive(hook: object) -> bool:
+    return getattr(hook, "is_passive", False) is True
+
+
+def check_handler(handler: object) -> None:
+    """Raise `TypeError` unless `bus.add` has something to call on this object."""
+    if isinstance(handler, type):
+        raise TypeError(f"bus.add takes an object, found a class: pass {handler.__name__}()")
+    hooks = hooks_of(handler)
+    for method in hooks.values():
+        check_callable(method, None)
+    if not (hooks or has_lifecycle(handler) or has_state(handler)):
+        raise TypeError(f"{name_of(handler)} has no on_<event> method; functions go to subscribe")
 
 
 def name_of(fn: Any) -> str:

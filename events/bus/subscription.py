@@ -3,22 +3,40 @@
 import itertools
 import math
 import numbers
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum
 from typing import Any, Literal, Self, TypedDict, get_args
 
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from rlbus.events.bus.clock import Clock, Every
-from rlbus.events.bus.hooks import check_callable
+from rlbus.events.bus.hooks import StreamHandler, check_callable, is_passive
 from rlbus.events.types.base import Event, check_event_class
+from rlbus.events.types.episode import EpisodeEvent
+from rlbus.events.types.run import AlgorithmEvent
+from rlbus.events.types.step import EpisodesEnded, StepEvent
+from rlbus.utils.checks import check_choice, check_count
 
 OnError = Literal["raise", "log", "disable"]
 Priorities = float | Mapping[type[Event], float]
 
+_QUIET_EVENTS = 4
+
 
 class Priority(IntEnum):
-    """Where the stock handlers run. Higher runs first, and any number will do."""
+    """Where the stock handlers run. Higher runs first, and any number will do.
+
+    Attributes:
+        CONNECT: Pipelines, so that the other handlers see transformed values.
+        EVALUATE: `Evaluate`.
+        METRICS: The handlers that add figures to a result.
+        DEFAULT: Your own handlers.
+        STOP: The stop rules, which read the finished result.
+        CHECKPOINT: `Checkpoint`.
+        LOG: The handlers that write what the others have done.
+        TRACK: `EpisodeTracker`, so that episode events follow the step that causes them.
+    """
 
     CONNECT = 100
     EVALUATE = 60
@@ -50,7 +68,7 @@ def _event_classes(exclude: Any) -> tuple[type[Event], ...]:
     return classes
 
 
-@frozen(kw_only=True)
+@frozen
 class Options:
     """A subscription's options, checked."""
 
@@ -62,6 +80,21 @@ class Options:
     exclude: tuple[type[Event], ...] = field(default=(), converter=_event_classes)
     on_error: OnError = "raise"
     name: str | None = None
+    passive_to: tuple[type[Event], ...] = field(default=(), converter=_event_classes)
+
+    @classmethod
+    def of(cls, handler: object, given: OptionArguments) -> "Options":
+        """Join what `bus.add` was given with the handler's own attributes."""
+        names = ("priority", "exclude", "passive_to")
+        own: dict[str, Any] = {n: getattr(handler, n) for n in names if hasattr(handler, n)}
+        options = cls(**{**own, **given})
+        if not isinstance(handler, StreamHandler):
+            return options
+        if refused := options.skipping() + ["exclude"] * bool(options.exclude):
+            raise TypeError(
+                f"{type(handler).__name__} must hear every step, so it refuses {', '.join(refused)}"
+            )
+        return options if options.source is not None else evolve(options, source="train")
 
     def __attrs_post_init__(self) -> None:
         by_class = self.priority if isinstance(self.priority, Mapping) else {Event: self.priority}
@@ -73,19 +106,18 @@ class Options:
             raise TypeError(f"source must be a string or None, found {self.source!r}")
         if self.when is not None:
             check_callable(self.when, None)
-        every: Any = self.every
-        if not isinstance(every, Every | None):
-            if isinstance(every, bool) or not isinstance(every, numbers.Integral):
-                raise TypeError(f"every must be an integer or an Every, found {every!r}")
-            if every < 1:
-                raise ValueError(f"every must be at least 1, found {every}")
-        if self.on_error not in get_args(OnError):
-            raise ValueError(f"on_error must be in {get_args(OnError)}, found {self.on_error!r}")
+        if not isinstance(self.every, Every | None):
+            check_count("every", self.every)
+        check_choice("on_error", self.on_error, get_args(OnError))
 
     def priority_for(self, cls: type[Event]) -> float:
         if not isinstance(self.priority, Mapping):
             return self.priority
         return next((self.priority[base] for base in cls.__mro__ if base in self.priority), 0)
+
+    @property
+    def is_filtered(self) -> bool:
+        return self.when is not None or self.every is not None or self.once
 
     def skipping(self) -> list[str]:
         """Name the options that can keep an event of its source from the handler."""
@@ -105,7 +137,6 @@ def _ignore(event: Event) -> None:
 class Entry:
     """One function on one event class. `emit` calls `call`, and cancelling swaps it."""
 
-    __slots__ = ("always", "call", "fn", "name", "options", "order", "subscription", "unlink")
     _orders = itertools.count()
 
     def __init__(
@@ -127,20 +158,30 @@ class Entry:
     def active(self) -> bool:
         return self.call is not _ignore
 
+    @property
+    def passive_to(self) -> tuple[type[Event], ...]:
+        """The classes that need not be built for it, as `EpisodesEnded` tells it enough."""
+        options = self.options
+        if options.is_filtered or issubclass(EpisodesEnded, options.exclude):
+            return ()
+        return (Event,) if is_passive(self.fn) else options.passive_to
+
     def retire(self) -> None:
         self.call = _ignore
         self.unlink()
 
-    def install_filters(self, clock: Clock) -> None:
-        """Put `when`, `every` and `once` before the function, if any of them is set."""
-        fn, when, every, once = self.fn, self.options.when, self.options.every, self.options.once
-        if when is None and every is None and not once:
+    def join(self, subscription: "Subscription", clock: Clock) -> None:
+        """Become part of a subscription, and put `when`, `every` and `once` before the function."""
+        self.subscription = subscription
+        subscription.entries.append(self)
+        if not self.options.is_filtered:
             return
-        due = None if every is None else _gate(every, clock)
+        fn, when, every, once = self.fn, self.options.when, self.options.every, self.options.once
+        due = None if every is None else _gate(every, clock, self.name)
         calls = itertools.count()  # `next` is atomic, so one thread alone is the first
 
         def filtered(event: Event) -> None:
-            if (when is not None and not when(event)) or (due is not None and not due()):
+            if (when is not None and not when(event)) or (due is not None and not due(event)):
                 return
             if once:
                 if next(calls):
@@ -151,32 +192,57 @@ class Entry:
         self.call = filtered
 
 
-def _gate(every: int | Every, clock: Clock) -> Callable[[], bool]:
-    if isinstance(every, Every):
-        return every.gate(clock)
+def _gate(every: int | Every, clock: Clock, name: str) -> Callable[[Event], bool]:
     passed = itertools.count(1)
-    return lambda: next(passed) % every == 0
+    if not isinstance(every, Every):
+        return lambda event: next(passed) % every == 0
+    due, may_warn = every.gate(clock), bool(every.steps or every.episodes)
+
+    def is_due(event: Event) -> bool:
+        nonlocal may_warn
+        if may_warn and not clock.steps and not (every.episodes and clock.episodes):
+            # One result, and any number of the events that set a run up, may precede a step.
+            is_work = not isinstance(event, AlgorithmEvent | EpisodeEvent | StepEvent)
+            if clock.iterations > 1 or (is_work and next(passed) > _QUIET_EVENTS):
+                may_warn = False
+                warnings.warn(
+                    f"{name} waits for {every}, but the clock counts no steps, so it may never "
+                    "fire; wrap the environment, or call bus.clock.advance(steps=..., "
+                    "episodes=...)",
+                    stacklevel=4,
+                )
+        return due()
+
+    return is_due
 
 
 class Subscription:
-    """What `bus.subscribe` and `bus.add` return. Leaving `with subscription:` cancels it."""
+    """What `bus.subscribe` and `bus.add` return. Leaving `with subscription:` cancels it.
+
+    Attributes:
+        name: The `name` option, or else the function's or the object's own.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._entries: list[Entry] = []
-        self._on_cancel: list[Callable[[], None]] = []
+        self.entries: list[Entry] = []
+        self._on_cancel: list[Callable[[], object]] = []
 
     @property
     def active(self) -> bool:
         """Whether any of its functions can still be called."""
-        return any(entry.active for entry in self._entries)
+        return any(entry.active for entry in self.entries)
+
+    def on_cancel(self, undo: Callable[[], object]) -> None:
+        """Have `cancel` call `undo()`, once."""
+        self._on_cancel.append(undo)
 
     def cancel(self) -> None:
         """Start no more calls, not even in an emit that is under way. Repeating it is harmless."""
-        for entry in self._entries:
+        for entry in self.entries:
             entry.retire()
         undos, self._on_cancel = self._on_cancel, []
-        self._entries = []
+        self.entries = []
         for undo in undos:
             undo()
 

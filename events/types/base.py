@@ -15,8 +15,9 @@ _WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 class Event:
     """Something that happened. Subclass it with `@attrs.define(kw_only=True)` for your own.
 
-    `source` tells the streams on one bus apart. `runner` is set on an event that was relayed
-    from another process.
+    Attributes:
+        source: Which stream it belongs to, such as `"train"` or `"eval"`.
+        runner: The index of the process that it was relayed from, or `None` for this one.
     """
 
     source: str = "train"
@@ -56,6 +57,16 @@ def event_classes() -> dict[str, list[type[Event]]]:
         if cls in kept:
             found.setdefault(event_name(cls), []).append(cls)
     return found
+
+
+def check_event(event: object) -> None:
+    if not isinstance(event, Event):
+        raise TypeError(f"expected an event (an instance of an event class), found {event!r}")
+    if not hasattr(event, "source"):
+        raise TypeError(
+            f"{type(event).__name__} does not set the fields of Event; define it with "
+            "@attrs.define(kw_only=True), in place of @dataclass or an __init__ of its own"
+        )
 
 
 def check_event_class(cls: Any) -> None:

@@ -10,12 +10,12 @@ from attrs import Factory, define
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from rlbus.adapters.feed import attached_pipelines
 from rlbus.adapters.gymnasium import BusEnv
 from rlbus.adapters.sb3.observer import Observer
 from rlbus.adapters.sb3.run import OwnRun
 from rlbus.adapters.sb3.stale import layers, refuse_stale
 from rlbus.adapters.sb3.vec_env import BusVecEnv
-from rlbus.adapters.stream import attached_pipelines
 from rlbus.events import (
     Bus,
     EpisodeTracker,

@@ -8,15 +8,13 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
+from rlbus.adapters.sb3.private import last_observations
 from rlbus.adapters.sb3.steps import VecSteps
 from rlbus.events import AlgorithmEnd, Bus, EnvReset, Priority
 
 
 class Observer:
-    """Stays on the bus until the run ends, so that episodes span the run's calls of `learn`.
-
-    It reads `model._last_obs`: nothing public gives a callback the first observations.
-    """
+    """Stays on the bus until the run ends, so that episodes span the run's calls of `learn`."""
 
     priority = Priority.CONNECT  # its aborted episodes come before anyone sums up the run
 
@@ -36,7 +34,7 @@ class Observer:
         """Go on with the open episodes if nothing has moved the environment since `pause`."""
         (obs, rewards), self._paused_at = self._paused_at, (None, None)
         so_far = self._monitored_rewards()
-        if not was_reset and model._last_obs is obs and so_far == rewards:
+        if not was_reset and last_observations(model) is obs and so_far == rewards:
             return
         # An episode that is already under way is left out, as its return would be too small.
         fresh = np.full(self.env.num_envs, was_reset)
@@ -45,7 +43,7 @@ class Observer:
         self._steps.followed[:] = False
         self._bus.emit(EnvReset(slots=np.arange(self.env.num_envs)))
         if fresh.any():
-            self._steps.start(model._last_obs, fresh)
+            self._steps.start(last_observations(model), fresh)
 
     def step(self, seen: Mapping[str, Any]) -> None:
         """Emit the step that these locals of `collect_rollouts` describe."""
@@ -60,7 +58,7 @@ class Observer:
         )
 
     def pause(self, model: BaseAlgorithm) -> None:
-        self._paused_at = model._last_obs, self._monitored_rewards()
+        self._paused_at = last_observations(model), self._monitored_rewards()
 
     def on_algorithm_end(self, event: AlgorithmEnd) -> None:
         if event.runner is None:
@@ -68,7 +66,7 @@ class Observer:
 
     def leave(self) -> None:
         with self._subscription:
-            self._steps.stream.close()
+            self._steps.feed.close()
 
     def _monitored_rewards(self) -> list[list[float]] | None:
         """Return the rewards of each running episode so far, if every slot has a `Monitor`."""

@@ -5,7 +5,7 @@ import inspect
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
-from rlbus.adapters.stream import attached_pipelines
+from rlbus.adapters.feed import attached_pipelines
 from rlbus.events import Bus
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from rlbus.adapters.stream import Stream
+from rlbus.adapters.feed import Feed
 from rlbus.connectors import Pipeline
 from rlbus.events import Bus, EnvStep
 from rlbus.events.types.step import Flags
@@ -25,7 +25,7 @@ class VecSteps:
     ) -> None:
         count = env.num_envs
         self.env = env
-        self.stream = Stream(
+        self.feed = Feed(
             bus,
             pipeline,
             env=env,
@@ -45,12 +45,12 @@ class VecSteps:
 
     @property
     def followed(self) -> Flags:
-        flags: Flags = self.stream.memory["followed"]
+        flags: Flags = self.feed.memory["followed"]
         return flags
 
     def start(self, obs: Any, fresh: Flags) -> EnvStep:
         """Emit the `fresh` rows of a batch as first observations."""
-        memory, rows = self.stream.memory, fresh.nonzero()[0]
+        memory, rows = self.feed.memory, fresh.nonzero()[0]
         memory["followed"] = memory["followed"] | fresh
         memory["sums"][rows] = memory["sizes"][rows] = 0.0
         infos = self.env.unwrapped.reset_infos  # a wrapper's own list is never filled
@@ -58,15 +58,15 @@ class VecSteps:
             take_rows(obs, rows),
             None if fresh.all() else rows,
             [infos[row] for row in rows],
-            self.stream.source,
+            self.feed.source,
         )
-        return self.stream.bus.emit(event)
+        return self.feed.bus.emit(event)
 
     def step(
         self, obs: Any, rewards: Any, dones: Any, infos: Infos, action: Any, policy_action: Any
     ) -> tuple[Any, Any, Infos]:
         """Emit one step, then the starts. Return the policy's observations, rewards and infos."""
-        stream, done = self.stream, np.array(dones, bool)
+        feed, done = self.feed, np.array(dones, bool)
         ended: Any = done.nonzero()[0]
         truncated = np.zeros_like(done)
         # Copies throughout: models and outer wrappers write into what a step returns.
@@ -74,8 +74,8 @@ class VecSteps:
         if ended.size:
             truncated[ended] = [infos[row].get("TimeLimit.truncated", False) for row in ended]
             last = with_rows(last, ended, _last_observations(infos, ended))
-        stream.memory["sums"] += rewards
-        stream.memory["sizes"] += np.abs(rewards)
+        feed.memory["sums"] += rewards
+        feed.memory["sizes"] += np.abs(rewards)
         fields = {
             "obs": last,
             "reward": rewards,
@@ -89,12 +89,12 @@ class VecSteps:
         if not followed.all():
             rows = followed.nonzero()[0]
             fields = {**take_rows(fields, rows), "slots": rows}
-            stream.bus.clock.advance(len(done) - len(rows), int((done & ~followed).sum()))
-        event = EnvStep(**fields, source=stream.source)
-        sums, sizes = stream.memory["sums"][ended], stream.memory["sizes"][ended]
+            feed.bus.clock.advance(len(done) - len(rows), int((done & ~followed).sum()))
+        event = EnvStep(**fields, source=feed.source)
+        sums, sizes = feed.memory["sums"][ended], feed.memory["sizes"][ended]
         try:
             if len(event.first):
-                stream.bus.emit(event)
+                feed.bus.emit(event)
         finally:  # the environment has begun new episodes, whatever a handler raised
             if ended.size:
                 start = self.start(obs, done)

@@ -32,15 +32,15 @@ class BusVecEnv(VecEnvWrapper):
                 "with Pipeline([MeanStdFilter(), NormalizeReward()]), or put it outside wrap"
             )
         self._steps = VecSteps(venv, bus, pipeline, source, history)
-        stream = self._steps.stream
-        super().__init__(venv, stream.observation_space, stream.action_space)
+        feed = self._steps.feed
+        super().__init__(venv, feed.observation_space, feed.action_space)
         self.bus, self.source, self.allow_stale = bus, source, allow_stale
         self._actions: tuple[Any, Any] = None, None
         for index, member in enumerate(getattr(venv.unwrapped, "envs", ())):
             bus.emit(SubEnvironmentCreated(env_index=index, sub_environment=member, source=source))
 
     def reset(self) -> VecEnvObs:
-        self._steps.stream.check_open()
+        self._steps.feed.check_open()
         self.bus.emit(EnvReset(slots=np.arange(self.num_envs), source=self.source))
         obs = self.venv.reset()
         self.reset_infos = self.unwrapped.reset_infos
@@ -58,7 +58,7 @@ class BusVecEnv(VecEnvWrapper):
             raise ResetNeeded("no episode is running: call reset before step")
         if not self.allow_stale:
             refuse_stale(off_policy_caller(self), self.bus, self.source)
-        sent = self._steps.stream.act(actions, extras)
+        sent = self._steps.feed.act(actions, extras)
         self._actions = sent, actions
         self.venv.step_async(sent)
 
@@ -70,7 +70,7 @@ class BusVecEnv(VecEnvWrapper):
 
     def close(self) -> None:
         try:
-            self._steps.stream.close()
+            self._steps.feed.close()
         finally:
             self.venv.close()
 

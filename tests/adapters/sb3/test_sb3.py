@@ -48,6 +48,7 @@ from rlbus.events import (
 from rlbus.handlers import ApplySchedule, Checkpoint, Metrics, StopAfter, Trace
 from support.episode_script import SCRIPT, ScriptedEpisodes
 
+pytestmark = pytest.mark.slow
 torch.set_num_threads(1)
 
 

@@ -1,0 +1,10 @@
+"""What this adapter needs of a model and can get in no public way."""
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from rlbus.utils.types import Tree
+
+
+def last_observations(model: BaseAlgorithm) -> Tree:
+    """Return what the model will act on next. No hook is given the first observations."""
+    return model._last_obs

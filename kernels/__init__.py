@@ -33,8 +33,10 @@ else:
 advance_episodes = _form.advance_episodes
 advance_slots = _form.advance_slots
 all_set = _form.all_set
+any_equal = _form.any_equal
 any_set = _form.any_set
 clear_rows = _form.clear_rows
+count_transitions = _form.count_transitions
 estimate_advantages = _form.estimate_advantages
 in_range = _form.in_range
 is_increasing = _form.is_increasing

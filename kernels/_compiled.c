@@ -182,6 +182,44 @@ KERNEL(all_set)
     return PyBool_FromLong(!memchr(DATA(args[0]), 0, DIM(args[0], 0)));
 }
 
+KERNEL(any_equal)
+{
+    if (n != 2 || !are_flags(args, 1, ANY) || !are_flags(args + 1, 1, DIM(args[0], 0)))
+        return GENERIC;
+    const npy_bool *one = DATA(args[0]), *other = DATA(args[1]);
+    npy_bool found = 0;
+    for (npy_intp i = 0, rows = DIM(args[0], 0); i < rows; i++)
+        found |= !one[i] == !other[i];
+    return PyBool_FromLong(found);
+}
+
+/* Count the rows that begin an episode and those that end one, given the three flags of a step. */
+static void count_rows(PyObject *const *flags, npy_intp *starts, npy_intp *ends)
+{
+    const npy_bool *terminated = DATA(flags[0]), *truncated = DATA(flags[1]);
+    const npy_bool *first = DATA(flags[2]);
+    *starts = *ends = 0;
+    for (npy_intp i = 0, rows = DIM(flags[0], 0); i < rows;) {
+        npy_uint8 began = 0, ended = 0; /* sums as narrow as the flags fill the vectors */
+        for (npy_intp stop = Py_MIN(i + 128, rows); i < stop; i++) {
+            began += first[i] != 0;
+            ended += ((terminated[i] | truncated[i]) != 0) & !first[i];
+        }
+        *starts += began;
+        *ends += ended;
+    }
+}
+
+KERNEL(count_transitions)
+{
+    if (n != 3 || !are_flags(args, 1, ANY) || !are_flags(args + 1, 2, DIM(args[0], 0)))
+        return GENERIC;
+    npy_intp starts, ends;
+    count_rows(args, &starts, &ends);
+    PyObject *moved = PyLong_FromSsize_t(DIM(args[0], 0) - starts);
+    return pack(NULL, 2, (PyObject *[]){moved, PyLong_FromSsize_t(ends)});
+}
+
 KERNEL(is_increasing)
 {
     if (n != 1 || !is_vector(args[0], NPY_INTP, ANY))
@@ -222,8 +260,9 @@ KERNEL(advance_episodes)
 {
     if (n != 5 || !is_vector(args[0], NPY_DOUBLE, ANY))
         return GENERIC;
-    npy_intp rows = DIM(args[0], 0), starts = 0, ends = 0;
-    if (!is_reward(args[1], rows) || !are_flags(args + 2, 3, rows))
+    npy_intp rows = DIM(args[0], 0), starts, ends;
+    int whole = is_vector(args[1], NPY_INT64, rows);
+    if (!(whole || is_reward(args[1], rows)) || !are_flags(args + 2, 3, rows))
         return GENERIC;
     PyObject *returns = new_vector(rows, NPY_DOUBLE);
     if (!returns)
@@ -232,11 +271,8 @@ KERNEL(advance_episodes)
     const npy_bool *terminated = DATA(args[2]), *truncated = DATA(args[3]), *first = DATA(args[4]);
     double *restrict after = DATA(returns);
     for (npy_intp i = 0; i < rows; i++)
-        after[i] = before[i] + float_at(args[1], i);
-    for (npy_intp i = 0; i < rows; i++) {
-        starts += first[i] != 0;
-        ends += ((terminated[i] | truncated[i]) != 0) & !first[i];
-    }
+        after[i] = before[i] + (whole ? ((npy_int64 *)DATA(args[1]))[i] : float_at(args[1], i));
+    count_rows(args + 2, &starts, &ends);
     PyObject *started = rows_where(first, first, NULL, rows, starts);
     for (npy_intp i = 0; started && i < starts; i++)
         after[((npy_intp *)DATA(started))[i]] = 0;
@@ -682,8 +718,10 @@ static PyMethodDef functions[] = {
     ENTRY(advance_episodes),
     ENTRY(advance_slots),
     ENTRY(all_set),
+    ENTRY(any_equal),
     ENTRY(any_set),
     ENTRY(clear_rows),
+    ENTRY(count_transitions),
     ENTRY(estimate_advantages),
     ENTRY(in_range),
     ENTRY(is_increasing),

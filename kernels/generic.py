@@ -31,6 +31,17 @@ def all_set(flags: Flags, /) -> bool:
     return bool(np.count_nonzero(flags) == flags.size)
 
 
+def any_equal(one: Flags, other: Flags, /) -> bool:
+    """Say whether two arrays of flags agree on any row."""
+    return any_set(one == other)
+
+
+def count_transitions(terminated: Flags, truncated: Flags, first: Flags, /) -> tuple[int, int]:
+    """Return how many rows are not `first`, and how many of those end their episode."""
+    ended = (terminated | truncated) & ~first
+    return len(first) - int(np.count_nonzero(first)), int(np.count_nonzero(ended))
+
+
 def is_increasing(slots: NDArray[Any], /) -> bool:
     """Say whether each number is larger than the one before it."""
     return all_set(slots[1:] > slots[:-1])

@@ -77,6 +77,14 @@ class Draw:
     def all_set(self):
         return [self.flags(self.size())]
 
+    def any_equal(self):
+        flags = self.flags(self.size())
+        return [flags, self.pick(self.laid_out(~flags), self.flags(len(flags)))]
+
+    def count_transitions(self):
+        rows = self.pick(self.size(), 700)
+        return [self.flags(rows) for _ in range(3)]
+
     def is_increasing(self):
         steps = self.rng.integers(self.pick(-1, 0, 1, 1), 9, self.size())
         return [self.laid_out(steps.cumsum(dtype=np.intp if self.usual else self.pick(int, "i4")))]

@@ -24,6 +24,7 @@ _DTYPE_NAMES = (
 )
 _STORED_LIBRARIES = ("torch", "jax", "cupy", "array_api_strict")
 _is_tensor_class: dict[type, bool] = {}
+_namespaces: dict[type, Any] = {}
 
 
 def is_tensor(value: object) -> bool:
@@ -44,7 +45,9 @@ def namespace(array: Any) -> Any:
     """Return the Array API functions of the array's library."""
     if _NUMPY_IS_STANDARD and isinstance(array, np.ndarray):
         return np
-    return compat.array_namespace(array)
+    if type(array) not in _namespaces:
+        _namespaces[type(array)] = compat.array_namespace(array)
+    return _namespaces[type(array)]
 
 
 def device(array: Any) -> Any:
@@ -131,7 +134,7 @@ def copy(array: Any) -> Any:
     if not is_tensor(array):
         return array.copy()
     if compat.is_torch_array(array):
-        return array.detach().clone()
+        return detach(array).clone()
     return namespace(array).asarray(array, copy=True)
 
 
@@ -212,7 +215,7 @@ def like(values: Any, reference: Any) -> Any:
     """
     if is_tensor(values) and alike(values, reference):
         return values
-    host = np.asarray(to_host(values))
+    host = values if type(values) is np.ndarray else np.asarray(to_host(values))
     if not is_tensor(reference):
         return host
     xp = namespace(reference)
@@ -225,6 +228,13 @@ def like(values: Any, reference: Any) -> Any:
     return xp.asarray(held, device=device(reference))
 
 
+def beside(owner: str, values: Any, reference: Any, error: type[Exception] = TypeError) -> Any:
+    """Do `like`, outside any autograd graph, but refuse to turn one kind of tensor into another."""
+    if is_tensor(values) and is_tensor(reference):
+        require_alike(owner, reference, values, error)
+    return like(detach(values), reference)
+
+
 def take(array: Any, rows: Any) -> Any:
     """Index the first axis by one row or a slice (maybe a view), or by rows or a mask (a copy)."""
     if not is_tensor(array):
@@ -232,6 +242,8 @@ def take(array: Any, rows: Any) -> Any:
     array = detach(array)
     if isinstance(rows, slice):
         return array[slice(*rows.indices(array.shape[0])), ...]
+    if (view := host_view(array)) is not None:
+        return like(view[to_host(rows), ...], array)
     # Checked on the host, since JAX answers a row that is out of range with a made-up value.
     rows = np.arange(array.shape[0])[to_host(rows)]
     if not rows.ndim:
@@ -248,6 +260,8 @@ def with_rows(array: Any, rows: Any, values: Any) -> Any:
         return array
     if is_tensor(values):
         require_alike("rows", array, values)
+    if (view := host_view(array)) is not None:
+        return like(with_rows(view, rows, values), array)
     xp, size = namespace(array), array.shape[0]
     sources = np.arange(size)
     replaced = np.atleast_1d(sources[to_host(rows)])

@@ -1,3 +1,5 @@
-"""One module per outside system. Import the one that you need."""
+"""`Stream` for a simulator of your own, and a package for each outside system."""
 
-from rlbus.utils import moved  # noqa: F401  (keeps the released module paths importable)
+from rlbus.adapters.stream import Stream, StreamStep
+
+__all__ = ["Stream", "StreamStep"]

@@ -2,13 +2,21 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlbus.connectors import Pipeline
 from rlbus.events import Bus, EnvAction, EnvironmentCreated, EnvStep, EpisodeTracker, StreamHandler
 from rlbus.utils.checks import check_instance
 from rlbus.utils.trees import copy_arrays
 from rlbus.utils.types import Spaces, State, Tree
+
+
+class Actions(NamedTuple):
+    """A batch of actions. The last two are for its `EnvStep`, and nobody else holds them."""
+
+    for_env: Tree
+    action: Tree
+    policy_action: Tree
 
 
 class Feed(StreamHandler):
@@ -70,6 +78,12 @@ class Feed(StreamHandler):
             action=action, extras=extras, slots=slots, agent_ids=agent_ids, source=self.source
         )
         return self.bus.emit(event).action
+
+    def choose(self, action: Tree, extras: Any = None, slots: Any = None) -> Actions:
+        """Do `act` on a copy, since an environment may edit its actions in place."""
+        chosen = copy_arrays(action)
+        sent = self.act(chosen, extras, slots)
+        return Actions(action if sent is chosen else copy_arrays(sent), sent, chosen)
 
     def emit_both(self, step: EnvStep, start: EnvStep) -> None:
         """Emit a step, and then the first observations of the slots that it ended."""

@@ -4,6 +4,7 @@ In a batch, every leaf has a row for each slot. A list, or an array of objects, 
 items are the rows.
 """
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -99,6 +100,12 @@ def copy_arrays(tree: Tree) -> Tree:
     return map_leaves(_copied, tree, branch=is_container)
 
 
+def deep_copy(value: Any) -> Any:
+    """Do `copy.deepcopy`, but let tensors leave their autograd graph, which it would refuse."""
+    tensors = filter(arrays.is_tensor, leaves(value, is_container))
+    return copy.deepcopy(value, {id(tensor): arrays.copy(tensor) for tensor in tensors})
+
+
 def _copied(leaf: Any) -> Any:
     if not isinstance(leaf, np.ndarray):
         return arrays.copy(leaf) if arrays.is_tensor(leaf) else leaf
@@ -112,6 +119,8 @@ def _copied(leaf: Any) -> Any:
 
 def count_rows(batch: Tree) -> int:
     """Return the length of a batch's first axis."""
+    if isinstance(batch, np.ndarray) and batch.ndim:
+        return len(batch)
     leaf = batch if arrays.is_array(batch) else next(leaves(batch, is_batch), batch)
     try:
         return int(leaf.shape[0]) if arrays.is_array(leaf) else len(leaf)

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 from attrs import asdict, frozen
 
 from rlbus import kernels
@@ -73,11 +72,8 @@ class Clock:
         """Count a step. `bus.emit` does so before any handler runs."""
         if event.runner is not None:  # whoever relays it advances the clock
             return
-        steps = rows = len(event.first)
-        ended = 0
-        if kernels.any_set(event.first, event.terminated, event.truncated):
-            steps = rows = rows - int(np.count_nonzero(event.first))
-            ended = int(np.count_nonzero((event.terminated | event.truncated) & ~event.first))
+        rows, ended = kernels.count_transitions(event.terminated, event.truncated, event.first)
+        steps = rows
         if event.agent_ids is not None:
             steps, ended = event.env_steps or 0, int(bool(event.game_over))
         with self._lock:

@@ -1,6 +1,5 @@
 """One episode of one slot."""
 
-import copy
 import itertools
 import operator
 import os
@@ -10,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from rlbus.events.episodes.stores import COLUMNS, EMPTY, Column, Record, Store
-from rlbus.utils.trees import map_leaves
+from rlbus.events.episodes.stores import EMPTY, Column, Record, Store, record_of
+from rlbus.utils import arrays
+from rlbus.utils.trees import deep_copy, map_leaves
+from rlbus.utils.types import Tree
 
 Indices = int | Sequence[int] | slice | None
 
@@ -37,11 +38,21 @@ new_id = _Ids()
 class Episode:
     """One live object from an episode's creation to its end. It holds raw values.
 
-    T steps have T actions and rewards, and T + 1 observations and infos. The getters take an
-    index (negative from the end), a list of them, a slice, or `None` for all, and give one item
-    or a list. With `fill`, positions outside the episode are filled; without it an index raises
-    `IndexError` and a slice is shortened. With `neg_index_as_lookback`, -1 is the position before
-    the start. Every reward is kept; the rest reaches back as far as the tracker's `history`.
+    T steps have T actions and rewards, and T + 1 observations and infos. `len(episode)` is T. Every
+    reward is kept, and the rest reaches back as far as the tracker's `history`. Tensors stay on
+    their device. The getters index as RLlib's do, and shorten a slice unless there is a `fill`.
+
+    Args:
+        id_: Its id. By default a new one.
+        agent_id: Its agent, in a multi-agent game.
+        env_episode_id: The id of that game.
+        policy_id: The policy that plays that agent.
+
+    Attributes:
+        agent_id: Its agent, or `None` outside a multi-agent game.
+        policy_id: The policy that plays that agent, or `None`.
+        is_terminated: Whether it has reached an end state.
+        is_truncated: Whether it was cut short, as by a time limit.
     """
 
     __slots__ = (
@@ -92,13 +103,16 @@ class Episode:
     ) -> "Episode":
         """Build an episode that knows its totals and none of its steps.
 
+        `length` is its number of steps, and the other arguments set the members of their names.
+
         >>> episode = Episode.from_summary(episode_return=9.5, length=12, terminated=True)
         >>> episode.get_return(), len(episode), episode.is_done
         (9.5, 12, True)
         """
         episode = cls(id_, agent_id, env_episode_id, policy_id)
-        episode._store = Record(float(episode_return), int(length), float(duration_s), True)
-        episode._custom_data = custom_data
+        keep_in(episode, Record(float(episode_return), int(length), float(duration_s), True))
+        if custom_data is not None:
+            episode.custom_data = custom_data
         episode.is_terminated, episode.is_truncated = bool(terminated), bool(truncated)
         return episode
 
@@ -114,9 +128,13 @@ class Episode:
         """Shared by the agents of one game. With a single agent it is `id_`."""
         return self._game_id or self.id_
 
+    @env_episode_id.setter
+    def env_episode_id(self, id_: str) -> None:
+        self._game_id = id_
+
     @property
     def custom_data(self) -> dict[Any, Any]:
-        """A dict for the handlers' own values."""
+        """A dict for the handlers' own values. `Metrics` averages the numbers in it."""
         if self._custom_data is None:
             self._custom_data = {}
         return self._custom_data
@@ -127,6 +145,7 @@ class Episode:
 
     @property
     def is_done(self) -> bool:
+        """Whether it is terminated or truncated. An aborted episode is neither."""
         return self.is_terminated or self.is_truncated
 
     def __len__(self) -> int:
@@ -145,34 +164,77 @@ class Episode:
 
     def get_observations(
         self, indices: Indices = None, fill: Any = None, *, neg_index_as_lookback: bool = False
-    ) -> Any:
+    ) -> Tree:
+        """Return raw observations. Index 0 is the first, before any step.
+
+        Args:
+            indices: One index gives one item. A list, a slice, or `None` for all, gives a list.
+            fill: The value for positions outside the episode.
+            neg_index_as_lookback: Whether -1 is the position before the start, and not the last.
+
+        Raises:
+            IndexError: An index is outside the episode and there is no `fill`, or is further
+                back than `history`.
+        """
         return self._get("observations", indices, fill, neg_index_as_lookback)
 
     def get_actions(
         self, indices: Indices = None, fill: Any = None, *, neg_index_as_lookback: bool = False
-    ) -> Any:
+    ) -> Tree:
+        """Return the actions that the environment was given.
+
+        Args:
+            indices: One index gives one item. A list, a slice, or `None` for all, gives a list.
+            fill: The value for positions outside the episode.
+            neg_index_as_lookback: Whether -1 is the position before the start, and not the last.
+
+        Raises:
+            IndexError: An index is outside the episode and there is no `fill`, or is further
+                back than `history`.
+        """
         return self._get("actions", indices, fill, neg_index_as_lookback)
 
     def get_rewards(
         self, indices: Indices = None, fill: Any = None, *, neg_index_as_lookback: bool = False
     ) -> Any:
+        """Return raw rewards, as floats.
+
+        Args:
+            indices: One index gives one item. A list, a slice, or `None` for all, gives a list.
+            fill: The value for positions outside the episode.
+            neg_index_as_lookback: Whether -1 is the position before the start, and not the last.
+
+        Raises:
+            IndexError: An index is outside the episode and there is no `fill`.
+        """
         return self._get("rewards", indices, fill, neg_index_as_lookback)
 
     def get_infos(
         self, indices: Indices = None, fill: Any = None, *, neg_index_as_lookback: bool = False
     ) -> Any:
+        """Return infos, as plain dicts. Index 0 is that of the reset.
+
+        Args:
+            indices: One index gives one item. A list, a slice, or `None` for all, gives a list.
+            fill: The value for positions outside the episode.
+            neg_index_as_lookback: Whether -1 is the position before the start, and not the last.
+
+        Raises:
+            IndexError: An index is outside the episode and there is no `fill`, or is further
+                back than `history`.
+        """
         return self._get("infos", indices, fill, neg_index_as_lookback)
 
     def snapshot(self) -> "Episode":
         """Return a copy, with the same id, that later steps and edits leave unchanged."""
         twin = Episode()
         twin.__setstate__(self.__getstate__())
-        twin._custom_data = copy.deepcopy(self._custom_data)
+        twin.custom_data = deep_copy(self.custom_data)
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in Episode.__slots__ if name != "__weakref__"}
-        return {**state, "_id": self.id_, "_store": self._record()}
+        return {**state, "_id": self.id_, "_store": record_of(self._store, self._slot)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
@@ -180,16 +242,6 @@ class Episode:
 
     def __repr__(self) -> str:
         return f"Episode(id_={self.id_!r}, len={len(self)}, return={self.get_return():g})"
-
-    def _record(self) -> Record:
-        store, slot = self._store, self._slot
-        if type(store) is Record:
-            return store
-        columns = {column: store.items(slot, column) for column in COLUMNS}
-        why = store.missing("observations")
-        return Record(
-            store.total(slot), store.length(slot), store.duration(slot), True, columns, why
-        )
 
     def _get(self, column: Column, indices: Indices, fill: Any, as_lookback: bool) -> Any:
         store, slot = self._store, self._slot
@@ -205,7 +257,7 @@ class Episode:
                     raise IndexError(f"the index is outside this episode's {size} {column}")
                 if column == "infos" or not span:
                     return fill
-                return map_leaves(lambda x: np.full_like(x, fill)[()], store.item(slot, column, 0))
+                return map_leaves(lambda leaf: _filled(leaf, fill), store.item(slot, column, 0))
             back = size - 1 - place
             if back >= span:
                 raise IndexError(
@@ -232,3 +284,14 @@ class Episode:
             places = range(start, stop, indices.step or 1)
         held = store.items(slot, column) if 8 * len(places) > span else None
         return [at(place, held) for place in places]
+
+
+def keep_in(episode: Episode, store: Store, slot: int = 0) -> None:
+    """Make an episode read its values from this store."""
+    episode._store, episode._slot = store, slot
+
+
+def _filled(leaf: Any, fill: Any) -> Any:
+    if arrays.is_tensor(leaf):
+        return arrays.namespace(leaf).full_like(leaf, fill)
+    return np.full_like(leaf, fill)[()]

@@ -1,5 +1,6 @@
 """Where an episode's values are kept."""
 
+import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Protocol
@@ -8,6 +9,9 @@ from attrs import Factory, define
 
 Column = Literal["observations", "actions", "rewards", "infos"]
 COLUMNS: tuple[Column, ...] = ("observations", "actions", "rewards", "infos")
+
+Totals = tuple[float, int, float]
+"""An episode's return, length and duration."""
 
 
 class Store(Protocol):
@@ -87,20 +91,34 @@ class Journal(Record):
             [],
             deque(maxlen=depth),
         )
+        self._began = time.monotonic()
         super().__init__(
             has_started=True,
             columns=dict(zip(COLUMNS, self._held, strict=True)),
             why=f"history={history} steps are kept; give {keeper} a larger history, or None",
         )
 
-    def extend(self, totals: tuple[float, int, float], items: Iterable[Iterable[Any]]) -> None:
-        """Take the return, length and duration so far, and each column's new items."""
+    def extend(self, totals: Totals, items: Iterable[Iterable[Any]]) -> None:
+        """Take the totals so far, and each column's new items."""
         self.episode_return, self.steps, self.seconds = totals
         for column, new in zip(self._held, items, strict=True):
             column.extend(new)
+
+    def add_step(self, obs: Any, action: Any, reward: float, info: Any) -> None:
+        totals = self.episode_return + reward, self.steps + 1, time.monotonic() - self._began
+        self.extend(totals, ([obs], [action], [reward], [info]))
 
     def span(self, slot: int, column: Column) -> int:
         return len(self.columns[column])
 
     def items(self, slot: int, column: Column) -> Sequence[Any]:
         return list(self.columns[column])
+
+
+def record_of(store: Store, slot: int) -> Record:
+    """Return a slot's values as they are now."""
+    if type(store) is Record:
+        return store
+    columns = {column: store.items(slot, column) for column in COLUMNS}
+    totals = store.total(slot), store.length(slot), store.duration(slot)
+    return Record(*totals, True, columns, store.missing("observations"))

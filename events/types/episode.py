@@ -6,11 +6,21 @@ from attrs import Factory, define, field
 
 from rlbus.events.episodes.episode import Episode
 from rlbus.events.types.base import Event
+from rlbus.utils.types import Tree
 
 
 @define(kw_only=True, eq=False)
 class EpisodeEvent(Event):
-    """Base of the events about one episode. `env_index` is its slot."""
+    """Base of the events about one episode.
+
+    Attributes:
+        episode: The same object, from its creation to its end.
+        env_index: Its slot.
+        env: The environment, if the tracker was given one.
+        env_runner: Under RLlib, the runner that plays it.
+        metrics_logger: Under RLlib, that runner's logger.
+        rl_module: Under RLlib, that runner's module.
+    """
 
     episode: Episode
     env_index: int = 0
@@ -32,29 +42,48 @@ class EpisodeStart(EpisodeEvent):
 
 @define(kw_only=True, eq=False)
 class EpisodeStep(EpisodeEvent):
-    """One transition: one row of an `EnvStep`."""
+    """One transition: one row of an `EnvStep`.
 
-    obs: Any = None
-    action: Any = None
+    Attributes:
+        obs: The observation after the step, as the policy gets it.
+        action: What the environment was given.
+        reward: The reward, as the learner gets it.
+        raw_obs: The environment's own observation. It defaults to `obs`.
+        raw_reward: The environment's own reward. It defaults to `reward`.
+        policy_action: What the policy gave, before any connector.
+    """
+
+    obs: Tree = None
+    action: Tree = None
     reward: float = 0.0
-    raw_obs: Any = Factory(lambda self: self.obs, takes_self=True)
+    raw_obs: Tree = Factory(lambda self: self.obs, takes_self=True)
     raw_reward: float = Factory(lambda self: self.reward, takes_self=True)
-    policy_action: Any = None
+    policy_action: Tree = None
 
 
 @define(kw_only=True, eq=False)
 class EpisodeEnd(EpisodeEvent):
     """The episode terminated or was truncated.
 
-    The last agent to end in a multi-agent game also carries the game's return, summed over its
-    agents, and its length in environment steps.
+    Attributes:
+        game_return: For the last agent to end a multi-agent game, the sum of all agents' returns.
+        game_length: For that agent, the game's length in environment steps.
+        more: `True` if the next `EpisodeEnd` is of the same step.
+        in_batch: Whether an `EpisodesEnded` that holds this episode follows.
     """
 
     game_return: float | None = None
     game_length: int | None = None
-    in_batch: bool = field(default=False, init=False, repr=False)
+    more: bool | None = None
+    in_batch: bool = field(default=False, repr=False)
 
 
 @define(kw_only=True, eq=False)
 class EpisodeAborted(EpisodeEvent):
-    """The environment was reset, closed or lost in the middle of the episode."""
+    """The environment was reset, closed or lost in the middle of the episode.
+
+    Attributes:
+        closing: `True` if it was closed, or a checkpoint replaced its episodes.
+    """
+
+    closing: bool | None = None

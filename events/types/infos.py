@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import numpy as np
+from rlbus.utils import arrays
 
 
 class SingleInfo(dict[Any, Any]):
@@ -20,19 +20,19 @@ def info_row(info: Any, row: int, rows: int) -> dict[Any, Any]:
     if not isinstance(info, dict):
         return dict(info[row])
     # Under same-step autoreset, an ending row's top-level entries belong to the next episode.
-    if "_final_info" in info and info["_final_info"][row]:
+    if "_final_info" in info and _is_set(info["_final_info"], row):
         info = info["final_info"]
     found = {}
     for key, value in info.items():
         if key == "final_obs" or (isinstance(key, str) and key[:1] == "_" and key[1:] in info):
             continue
         mask = info.get(f"_{key}")
-        if mask is not None and not mask[row]:
+        if mask is not None and not _is_set(mask, row):
             continue
         if isinstance(value, dict):
             found[key] = info_row(value, row, rows)
-        elif isinstance(value, np.ndarray) and value.shape[:1] == (rows,):
-            found[key] = value[row]
+        elif _has_rows(value, rows):
+            found[key] = arrays.take(value, row)
         else:
             found[key] = value
     return found
@@ -48,6 +48,14 @@ def take_info(info: Any, picked: Any, rows: int) -> Any:
     for key, value in info.items():
         if isinstance(value, dict):
             taken[key] = take_info(value, picked, rows)
-        elif isinstance(value, np.ndarray) and value.shape[:1] == (rows,):
-            taken[key] = value[picked]
+        elif _has_rows(value, rows):
+            taken[key] = arrays.take(value, picked)
     return taken
+
+
+def _has_rows(value: Any, rows: int) -> bool:
+    return arrays.is_array(value) and value.shape[:1] == (rows,)
+
+
+def _is_set(mask: Any, row: int) -> bool:
+    return bool(arrays.to_host(mask)[row])

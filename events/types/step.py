@@ -1,49 +1,73 @@
 """Step events. Each covers many slots, and the first axis of every array is the row."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-from attrs import Factory, define
-from numpy import asarray, ndarray, zeros
-from numpy.typing import ArrayLike, NDArray
+from attrs import Factory, define, field
 
+from rlbus import kernels
 from rlbus.events.types.base import Event
 from rlbus.events.types.infos import info_row
+from rlbus.utils import arrays
+from rlbus.utils.checks import as_number
 from rlbus.utils.trees import count_rows
-from rlbus.utils.types import Flags, Slots
+from rlbus.utils.types import Array, Flags, Info, Slots, Tree
 
 MAX_SLOTS = 2**20
 """Slots number from 0, and per-slot state is as long as the highest: this keeps a typo cheap."""
 
-# Hot paths ask `1 in flags.tobytes()`: on short arrays it costs a twentieth of `flags.any()`.
-_BOOL = np.dtype(bool)
+_ONE_REWARD = "for a reward of several parts, sum them below rlbus and put the parts in info"
 
 
-def _checked_slots(slots: Any) -> Slots:
-    array = asarray(slots)
+def check_reward(reward: object) -> float:
+    """Return the reward of one environment or agent as a number."""
+    number = as_number(reward)
+    if number is None:
+        raise ValueError(f"the reward must be one number, found {reward!r:.80}; {_ONE_REWARD}")
+    return number
+
+
+def together_on_host(rewards: Sequence[Array], flags: Sequence[Array]) -> list[Any]:
+    """Return rewards and then flags with NumPy arrays for tensors, in one transfer."""
+    flags = [arrays.astype(one, bool) if arrays.is_tensor(one) else one for one in flags]
+    return arrays.to_host_together(*rewards, *flags)
+
+
+def _checked_slots(slots: Array) -> Slots:
+    array = np.asarray(arrays.to_host(slots))
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise ValueError(f"slots must be a list of integers (not a mask), found {slots!r}")
-    listed = array.tolist()
-    if listed and not 0 <= min(listed) <= max(listed) < MAX_SLOTS:
+    array = array.astype(np.intp)
+    ordered = array if kernels.is_increasing(array) else np.unique(array)
+    if array.size and not 0 <= ordered.item(0) <= ordered.item(-1) < MAX_SLOTS:
         raise ValueError(f"slots must be from 0 to {MAX_SLOTS - 1}, found {slots!r}")
-    if len(set(listed)) != len(listed):
+    if ordered.size != array.size:
         raise ValueError(f"each slot may appear once in an event, found {slots!r}")
-    return array.astype(np.intp)
+    return array
 
 
-def _checked_flags(name: str, flags: Any, rows: int) -> Flags:
-    array = asarray(flags, bool)
-    if array.shape != (rows,):
-        raise ValueError(f"EnvStep: reward has {rows} rows, but {name} has shape {array.shape}")
+def _checked_flags(name: str, flags: Array, shape: tuple[int, ...]) -> Flags:
+    if flags is None:
+        return np.zeros(shape, bool)
+    array = np.asarray(flags if isinstance(flags, np.ndarray) else arrays.to_host(flags), bool)
+    if array.shape != shape:
+        raise ValueError(f"EnvStep: reward has {shape[0]} rows, but {name} has shape {array.shape}")
     return array
 
 
 @define(kw_only=True, eq=False)
 class StepEvent(Event):
-    """Base of the step events. `slots` is the slot of each row; `None` means all, in order."""
+    """Base of the step events.
 
-    slots: Any = None
+    Attributes:
+        slots: The slot of each row, as a NumPy array. `None` means all slots, in order.
+
+    Raises:
+        ValueError: `slots` is a mask, repeats a slot, or has one outside 0 to 1,048,575.
+    """
+
+    slots: Array = None
 
 
 @define(kw_only=True, eq=False)
@@ -57,14 +81,18 @@ class EnvReset(StepEvent):
 
 @define(kw_only=True, eq=False)
 class EnvAction(StepEvent):
-    """These slots are about to step. Connectors replace `action`.
+    """These slots are about to step.
 
-    `extras` holds the policy's other outputs, such as its recurrent state.
+    Attributes:
+        action: What the environment will get. Connectors replace it.
+        policy_action: What the policy gave. It defaults to `action`.
+        extras: The policy's other outputs, such as its recurrent state.
+        agent_ids: The agent of each row, in a multi-agent game.
     """
 
-    action: Any
-    policy_action: Any = Factory(lambda self: self.action, takes_self=True)
-    extras: dict[str, Any] | None = None
+    action: Tree
+    policy_action: Tree = Factory(lambda self: self.action, takes_self=True)
+    extras: dict[str, Tree] | None = None
     agent_ids: Sequence[Hashable] | None = None
 
     def __attrs_post_init__(self) -> None:
@@ -72,131 +100,119 @@ class EnvAction(StepEvent):
             self.slots = _checked_slots(self.slots)
 
 
-@define(kw_only=True, eq=False, init=False)
+@define(kw_only=True, eq=False)
 class EnvStep(StepEvent):
-    """These slots have stepped. Connectors replace `obs` and `reward`, never the `raw_` pair.
+    """These slots have stepped.
 
-    A row with `first` set is an episode's first observation, and not a transition.
+    Rewards, flags and `slots` may be given as lists or tensors, and are NumPy arrays afterwards.
+    Observations, actions and infos stay in their library, on their device. A subclass that has an
+    `__attrs_post_init__` of its own must call this class's.
 
-    A multi-agent step that is split over several events sets `env_steps` to 1 on one of them and
-    0 on the others, and `game_over` on the last one alone. By default an event with `agent_ids`
-    is one whole step, and ends the game if all its rows end.
+    Attributes:
+        obs: The observations after the step. Connectors replace them.
+        reward: One number a row. Connectors replace it.
+        terminated: The rows whose episode reached an end state. By default none.
+        truncated: The rows whose episode was cut short, as by a time limit. By default none.
+        first: The rows that are an episode's first observation, and not a transition.
+        raw_obs: The environment's own observations. They default to `obs`.
+        raw_reward: The environment's own rewards. They default to `reward`.
+        action: What the environment was given.
+        policy_action: What the policy gave, before any connector.
+        info: The environment's infos. `info_for` reads one row's.
+        agent_ids: The agent of each row, in a multi-agent game.
+        policy_ids: The policy of each row, in a multi-agent game.
+        env_steps: The steps of the game that this event counts for. Of the events that one step
+            is split over, one says 1 and the others 0. By default it is one whole step.
+        game_over: Whether this is the game's last event. By default, whether all its rows end.
+        repeated: The rows whose observation only repeats the one before, since the simulator gave
+            no last one, or `None`. They enter no statistic.
+
+    Raises:
+        ValueError: `reward` is not one number a row, or another field has more or fewer rows.
     """
 
-    obs: Any
-    reward: NDArray[Any]
-    terminated: Flags
-    truncated: Flags
-    first: Flags
-    raw_obs: Any
-    raw_reward: NDArray[Any]
-    action: Any
-    policy_action: Any
-    info: Any
-    agent_ids: Sequence[Hashable] | None
-    policy_ids: Sequence[Hashable] | None
-    env_steps: int | None
-    game_over: bool | None
+    obs: Tree
+    reward: Array
+    terminated: Array = None
+    truncated: Array = None
+    first: Array = None
+    raw_obs: Tree = None
+    raw_reward: Array = None
+    action: Tree = None
+    policy_action: Tree = None
+    info: Info = None
+    agent_ids: Sequence[Hashable] | None = None
+    policy_ids: Sequence[Hashable] | None = None
+    env_steps: int | None = None
+    game_over: bool | None = None
+    repeated: Array = None
 
-    # Written out because this runs on every step, and attrs' converters cost three times as much.
-    def __init__(
-        self,
-        *,
-        obs: Any,
-        reward: ArrayLike,
-        terminated: Any = None,
-        truncated: Any = None,
-        first: Any = None,
-        action: Any = None,
-        policy_action: Any = None,
-        info: Any = None,
-        slots: Any = None,
-        agent_ids: Sequence[Hashable] | None = None,
-        policy_ids: Sequence[Hashable] | None = None,
-        env_steps: int | None = None,
-        game_over: bool | None = None,
-        raw_obs: Any = None,
-        raw_reward: ArrayLike | None = None,
-        source: str = "train",
-        runner: int | None = None,
-    ) -> None:
-        if type(reward) is not ndarray:
-            reward = asarray(reward)
-        if reward.ndim != 1 or reward.dtype.kind not in "fiub":
+    def __attrs_post_init__(self) -> None:
+        if arrays.is_tensor(self.reward):
+            self.reward, self.raw_reward, self.terminated, self.truncated, self.first = (
+                together_on_host(
+                    (self.reward, self.raw_reward), (self.terminated, self.truncated, self.first)
+                )
+            )
+        reward = self.reward = np.asarray(self.reward)
+        shape = reward.shape
+        if len(shape) != 1 or reward.dtype.kind not in "fiub":
+            remedy = _ONE_REWARD if shape else "a single environment is a batch of one"
             raise ValueError(
                 f"EnvStep: reward must be one number per row, found {reward.dtype} of shape "
-                f"{reward.shape}; a single environment is a batch of one"
+                f"{shape}; {remedy}"
             )
-        shape = reward.shape
-        rows = shape[0]
-        if terminated is None:
-            terminated = zeros(rows, _BOOL)
-        elif not (
-            type(terminated) is ndarray and terminated.dtype is _BOOL and terminated.shape == shape
-        ):
-            terminated = _checked_flags("terminated", terminated, rows)
-        if truncated is None:
-            truncated = zeros(rows, _BOOL)
-        elif not (
-            type(truncated) is ndarray and truncated.dtype is _BOOL and truncated.shape == shape
-        ):
-            truncated = _checked_flags("truncated", truncated, rows)
-        if first is None:
-            first = zeros(rows, _BOOL)
-        elif not (type(first) is ndarray and first.dtype is _BOOL and first.shape == shape):
-            first = _checked_flags("first", first, rows)
-        if slots is not None:
-            slots = _checked_slots(slots)
-            if len(slots) != rows:
-                raise ValueError(f"EnvStep: reward has {rows} rows, but slots has {len(slots)}")
-        if agent_ids is not None:
-            if len(agent_ids) != rows:
+        self.terminated = _checked_flags("terminated", self.terminated, shape)
+        self.truncated = _checked_flags("truncated", self.truncated, shape)
+        self.first = _checked_flags("first", self.first, shape)
+        if self.repeated is not None:
+            self.repeated = _checked_flags("repeated", self.repeated, shape)
+        if self.raw_obs is None:
+            self.raw_obs = self.obs
+        if self.raw_reward is None:
+            self.raw_reward = reward
+        else:
+            self.raw_reward = np.asarray(arrays.to_host(self.raw_reward))
+            if self.raw_reward.shape != shape:
                 raise ValueError(
-                    f"EnvStep: reward has {rows} rows, but agent_ids has {len(agent_ids)}"
+                    f"EnvStep: reward has {shape[0]} rows, but raw_reward has shape "
+                    f"{self.raw_reward.shape}"
                 )
-            if env_steps is None:
-                env_steps = int(not first.all())
-            if game_over is None:
-                game_over = bool(rows and ((terminated | truncated) & ~first).all())
-        self.source = source
-        self.runner = runner
-        self.slots = slots
-        self.obs = obs
-        self.reward = reward
-        self.terminated = terminated
-        self.truncated = truncated
-        self.first = first
-        self.raw_obs = obs if raw_obs is None else raw_obs
-        self.raw_reward = reward if raw_reward is None else asarray(raw_reward)
-        self.action = action
-        self.policy_action = policy_action
-        self.info = info
-        self.agent_ids = agent_ids
-        self.policy_ids = policy_ids
-        self.env_steps = env_steps
-        self.game_over = game_over
+        if self.slots is not None:
+            self.slots = _checked_slots(self.slots)
+            self._check_rows("slots", self.slots)
+        if self.agent_ids is not None:
+            self._check_rows("agent_ids", self.agent_ids)
+            if self.env_steps is None:
+                self.env_steps = int(not self.first.all())
+            if self.game_over is None:
+                ends = (self.terminated | self.truncated) & ~self.first
+                self.game_over = bool(ends.size and ends.all())
 
     @classmethod
     def start(
         cls,
-        obs: Any,
-        slots: Any = None,
-        info: Any = None,
+        obs: Tree,
+        slots: Array = None,
+        info: Info = None,
         source: str = "train",
         *,
         agent_ids: Sequence[Hashable] | None = None,
-    ) -> "EnvStep":
-        """Build a step whose rows are all first observations.
+    ) -> Self:
+        """Build a step whose rows are all first observations. The arguments are its fields.
 
         >>> EnvStep.start(np.zeros((2, 4))).first
         array([ True,  True])
+
+        Raises:
+            ValueError: `obs` is no batch, or `slots` has more or fewer rows.
         """
         rows = count_rows(obs)
-        if slots is not None and np.size(slots) != rows:
-            raise ValueError(f"EnvStep: obs has {rows} rows, but slots has {np.size(slots)}")
+        if slots is not None and (slots := np.asarray(arrays.to_host(slots))).size != rows:
+            raise ValueError(f"EnvStep: obs has {rows} rows, but slots has {slots.size}")
         return cls(
             obs=obs,
-            reward=zeros(rows),
+            reward=np.zeros(rows),
             first=np.ones(rows, bool),
             slots=slots,
             info=info,
@@ -205,21 +221,67 @@ class EnvStep(StepEvent):
         )
 
     def info_for(self, row: int) -> dict[Any, Any]:
-        """Return one row's info as a plain dict, without masks or filler."""
+        """Return one row's info as a plain dict, without gymnasium's masks or filler."""
         return info_row(self.info, row, len(self.first))
+
+    def _check_rows(self, name: str, values: Sequence[object]) -> None:
+        if len(values) != len(self.reward):
+            raise ValueError(
+                f"EnvStep: reward has {len(self.reward)} rows, but {name} has {len(values)}"
+            )
 
 
 @define(kw_only=True, eq=False)
 class EpisodesEnded(StepEvent):
-    """Every episode that ended on one step, a row each. It follows that step's `EpisodeEnd`s."""
+    """Every episode that ended on one step, a row each, in NumPy arrays.
 
-    slots: Any
-    returns: Any
-    lengths: Any
-    terminated: Any
-    truncated: Any
-    announced: Any = Factory(lambda self: np.zeros(len(self.slots), bool), takes_self=True)
+    It costs the same for one episode as for thousands, and is built only if it is heard.
+
+    Attributes:
+        slots: The slot of each episode.
+        returns: The sums of their raw rewards.
+        lengths: Their numbers of steps.
+        terminated: Which of them reached an end state.
+        truncated: Which of them were cut short.
+        announced: Whether an `EpisodeEnd` was emitted for each of them, just before.
+        more: `True` if the next such event is of the same step, as from another runner.
+        agent_ids: The agent of each row, in a multi-agent game.
+        policy_ids: The policy of each row, in a multi-agent game.
+        game_return: If this step ended a multi-agent game, its return summed over the agents.
+        game_length: That game's length in environment steps.
+
+    Raises:
+        ValueError: The five arrays are not flat and of one length.
+    """
+
+    slots: Array
+    returns: Array
+    lengths: Array
+    terminated: Array
+    truncated: Array
+    announced: bool = field(default=False, repr=False)
+    more: bool | None = None
     agent_ids: Sequence[Hashable] | None = None
     policy_ids: Sequence[Hashable] | None = None
     game_return: float | None = None
     game_length: int | None = None
+
+    def __attrs_post_init__(self) -> None:
+        shape = None
+        for name, dtype in _ENDED_COLUMNS.items():
+            column = np.asarray(arrays.to_host(getattr(self, name)), dtype)
+            shape = shape or (column.size,)
+            if column.shape != shape:
+                raise ValueError(
+                    f"EpisodesEnded: expected {name} of shape {shape}, found {column.shape}"
+                )
+            setattr(self, name, column)
+
+
+_ENDED_COLUMNS = {
+    "slots": np.intp,
+    "returns": np.float64,
+    "lengths": np.int64,
+    "terminated": np.bool_,
+    "truncated": np.bool_,
+}

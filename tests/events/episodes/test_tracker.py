@@ -41,6 +41,7 @@ def three_steps(bus, history):
     return heard[0].episode
 
 
+@pytest.mark.filterwarnings("ignore:.*were aborted")
 @settings(max_examples=40)
 @given(
     st.integers(0, 2**32),

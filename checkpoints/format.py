@@ -4,6 +4,9 @@ checkpoint-000012/
     manifest.npz    the clock, the score, and the size and CRC of every other file
     state.npz       the handlers and pipelines
     slots.npz       the open episodes, if they could be stored
+    pipelines/      each source's pipeline again, as a file that loads alone
+    objects/        the state of each of `objects`
+    random.npz      the global generators
     user/           whatever the user's `save` wrote
 """
 
@@ -12,7 +15,8 @@ import re
 import secrets
 import shutil
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +26,7 @@ from rlbus.utils.types import StrPath
 
 FORMAT = 1
 MANIFEST, STATE, SLOTS, USER = "manifest.npz", "state.npz", "slots.npz", "user"
+OBJECTS, PIPELINES, RANDOM = "objects", "pipelines", "random.npz"
 
 NAME = re.compile(r"checkpoint-([0-9]{6,})")
 LEFTOVERS = ".checkpoint-[0-9]*.????????.tmp"
@@ -35,6 +40,10 @@ _FIELDS: dict[str, Any] = {
     "pipelines": list,
     "no_slots": str | None,
     "files": dict,
+    "run_id": str,
+    "objects": list,
+    "broken": str | None,
+    "turns": dict | None,
 }
 
 Manifest = dict[str, Any]
@@ -55,47 +64,62 @@ class CheckpointError(ValueError):
 def list_checkpoints(directory: StrPath) -> list[Path]:
     """Return the folders that are named as checkpoints, oldest first."""
     paths = Path(directory).glob("checkpoint-*")
-    return sorted((p for p in paths if NAME.fullmatch(p.name) and p.is_dir()), key=_serial)
+    return sorted((p for p in paths if NAME.fullmatch(p.name) and p.is_dir()), key=serial_of)
 
 
-def write_checkpoint(
-    directory: Path, contents: Contents, save: Callable[[Path], object] | None
-) -> Path:
-    """Add a checkpoint after the others. On any error, the directory stays as it was."""
-    path, (manifest, state, slots) = directory, contents
-    try:
-        directory.mkdir(parents=True, exist_ok=True)
-        names = [one for one in directory.iterdir() if NAME.fullmatch(one.name)]
-        path = directory / f"checkpoint-{max(map(_serial, names), default=0) + 1:06d}"
-        draft = _hidden(path)
+def path_of(directory: Path, serial: int) -> Path:
+    return directory / f"checkpoint-{serial:06d}"
+
+
+def last_serial(directory: Path) -> int:
+    names = (one for one in directory.iterdir() if NAME.fullmatch(one.name))
+    return max(map(serial_of, names), default=0)
+
+
+def write_draft(
+    path: Path,
+    contents: Contents,
+    write_more: Callable[[Path], None],
+    is_wanted: Callable[[Manifest], bool],
+) -> Path | None:
+    """Write a checkpoint under a hidden name. Unless it is whole and wanted, nothing is left."""
+    (manifest, state, slots), draft = contents, _hidden(path)
+    with ExitStack() as undo:
+        undo.callback(shutil.rmtree, draft, ignore_errors=True)
+        (draft / USER).mkdir(parents=True)
+        write_part(draft / STATE, state, "checkpoint state")
         try:
-            (draft / USER).mkdir(parents=True)
-            _write(draft / STATE, state, "checkpoint state")
-            try:
-                _write(draft / SLOTS, slots, "checkpoint slots")
-            except ArchiveError as error:  # only an exact resume needs them
-                manifest["no_slots"] = str(error).removeprefix(f"cannot write {draft / SLOTS}: ")
-            if save is not None:
-                save(draft / USER)
-            written = sorted(draft.rglob("*"))
-            files = [one for one in written if one.is_file()]
-            manifest["files"] = {f.relative_to(draft).as_posix(): _fingerprint(f) for f in files}
-            _write(draft / MANIFEST, manifest, "checkpoint")
-            for one in (*written, draft / MANIFEST, draft):
-                if not one.is_symlink():
-                    sync(one)
-            draft.rename(path)
-        except ArchiveError as error:
-            raise CheckpointError(str(error).replace(str(draft / STATE), str(path))) from None
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-        sync(directory)
+            write_part(draft / SLOTS, slots, "checkpoint slots")
+        except CheckpointError as error:  # only an exact resume needs them
+            manifest["no_slots"] = str(error)
+        ours = set(draft.iterdir())
+        write_more(draft)
+        written = sorted(draft.rglob("*"))
+        if not ours.issubset(written):  # where no lock reaches, another writer may have been here
+            raise CheckpointError("its draft was deleted meanwhile; is there a second writer?")
+        files = [one for one in written if one.is_file()]
+        manifest["files"] = {f.relative_to(draft).as_posix(): _fingerprint(f) for f in files}
+        if not is_wanted(manifest):
+            return None
+        write_part(draft / MANIFEST, manifest, "checkpoint")
+        for one in (*written, draft / MANIFEST, draft):
+            if not one.is_symlink():
+                sync(one)
+        undo.pop_all()
+    return draft
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A full disk names no file, and a draft's name would mean nothing to the user."""
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(f"cannot write {path}: {error}") from None
     except OSError as error:
-        # A full disk names no file, and the draft's name would mean nothing to the user.
         if error.errno is None:
             raise OSError(f"cannot write the checkpoint {path}: {error}") from error
         raise OSError(error.errno, error.strerror, str(path)) from error
-    return path
 
 
 def remove_checkpoint(path: Path) -> None:
@@ -106,11 +130,27 @@ def remove_checkpoint(path: Path) -> None:
 
 
 def read_manifest(path: Path) -> Manifest:
-    manifest = _read(path / MANIFEST, "checkpoint")
+    found = read_part(path / MANIFEST, "checkpoint")
+    manifest: Manifest = dict(found) if isinstance(found, dict) else {}
+    # Version 0.1 wrote none of these.
+    later = {"run_id": manifest.get("lineage"), "objects": [], "broken": None, "turns": None}
+    manifest = later | manifest
     for name, kind in _FIELDS.items():
-        if not isinstance(manifest, dict) or not isinstance(manifest.get(name, ...), kind):
+        if not isinstance(manifest.get(name, ...), kind):
             raise CheckpointError(f"{path} is damaged: its manifest has no valid {name!r}")
-    return dict(manifest)
+    return manifest
+
+
+def weights_of(manifest: Manifest) -> dict[str, list[int]]:
+    """Return the size and CRC of each file that holds an object or was written by the user."""
+    folders = (f"{USER}/", f"{OBJECTS}/")
+    return {name: mark for name, mark in manifest["files"].items() if name.startswith(folders)}
+
+
+def parts_of(manifest: Manifest) -> set[str | None]:
+    """Return the names of a checkpoint's objects, and `None` if it has files of the user's."""
+    has_user_files = any(name.startswith(f"{USER}/") for name in manifest["files"])
+    return {*manifest["objects"], *[None] * has_user_files}
 
 
 def read_checkpoint(path: Path, *, slots: bool) -> Contents:
@@ -121,8 +161,8 @@ def read_checkpoint(path: Path, *, slots: bool) -> Contents:
             f"{path} has no per-slot state, so it restores only with slots=False: "
             f"{manifest['no_slots']}"
         )
-    state = _read(path / STATE, "checkpoint state")
-    return Contents(manifest, state, _read(path / SLOTS, "checkpoint slots") if slots else {})
+    state = read_part(path / STATE, "checkpoint state")
+    return Contents(manifest, state, read_part(path / SLOTS, "checkpoint slots") if slots else {})
 
 
 def verify(path: Path) -> Manifest:
@@ -138,14 +178,19 @@ def verify(path: Path) -> Manifest:
     return manifest
 
 
-def _write(path: Path, data: Any, kind: str) -> None:
-    # Open episodes hold many tiny arrays.
-    write_archive(path, data, kind=kind, version=FORMAT, inline=1024, draft=True)
+def write_part(path: Path, data: Any, kind: str, name: str = "data") -> None:
+    large = path.name != MANIFEST
+    try:  # open episodes hold many tiny arrays, which go inline
+        write_archive(
+            path, data, kind=kind, version=FORMAT, inline=1024, draft=True, large=large, name=name
+        )
+    except ArchiveError as error:
+        raise CheckpointError(str(error).removeprefix(f"cannot write {path}: ")) from None
 
 
-def _read(path: Path, kind: str) -> Any:
+def read_part(path: Path, kind: str) -> Any:
     try:
-        return read_archive(path, kind=kind, version=FORMAT)
+        return read_archive(path, kind=kind, version=FORMAT, large=path.name != MANIFEST)
     except ArchiveError as error:
         raise CheckpointError(str(error)) from error
 
@@ -158,7 +203,7 @@ def _fingerprint(path: Path) -> list[int]:
         return [os.fstat(file.fileno()).st_size, crc]
 
 
-def _serial(path: Path) -> int:
+def serial_of(path: Path) -> int:
     return int(path.name.rpartition("-")[2])
 
 

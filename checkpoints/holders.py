@@ -1,18 +1,25 @@
 """The objects on a bus that hold state, and loading into all of them or none."""
 
 import copy
-import functools
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from rlbus.checkpoints.format import CheckpointError, States
 from rlbus.events import Bus, EpisodeTracker, StreamHandler
-from rlbus.events.bus.protocols import has_state, state_key_of
+from rlbus.events.bus.protocols import Stateful, has_state, state_key_of
+from rlbus.utils import arrays
+from rlbus.utils.archive import ArchiveError, check_storable
 from rlbus.utils.testing import difference
+from rlbus.utils.trees import is_container, leaves
+
+if TYPE_CHECKING:
+    from rlbus.connectors import Pipeline
+
+Load = Callable[..., None]
 
 Pairs = list[tuple[Any, Any]]
 """Holders, each with the state that it is to load."""
@@ -37,7 +44,7 @@ class Holders:
                 raise CheckpointError(f"{label_of(handler)} has state_dict but no load_state_dict")
             if not isinstance(handler, StreamHandler):
                 self.handlers.setdefault(label_of(handler), []).append(handler)
-            elif not _is_view(handler):
+            elif not (_is_pipeline(handler) and handler.is_view):
                 kind = self.pipelines if handler.outlives_subscription else self.streams
                 kind.setdefault(handler.source, []).append(handler)
         for streams in self.streams.values():
@@ -49,6 +56,7 @@ class Holders:
         problems = []
         if absent := sorted(want - have):
             problems.append(f"it has state for {absent}, which must be added before restoring")
+            problems[0] += " (for the weights alone, restore with a Checkpoint that is on no bus)"
         if extra := sorted(have - want):
             problems.append(f"it has no state for {extra}, which can be added after restoring")
         if problems:
@@ -78,10 +86,14 @@ class Holders:
         return pairs
 
 
-def _is_view(handler: StreamHandler) -> bool:
+def _is_pipeline(handler: object) -> TypeGuard["Pipeline"]:
     from rlbus.connectors import Pipeline  # gymnasium is slow to import
 
-    return isinstance(handler, Pipeline) and handler.is_view
+    return isinstance(handler, Pipeline)
+
+
+def pipelines_among(holders: list[Any]) -> list["Pipeline"]:
+    return list(filter(_is_pipeline, holders))
 
 
 def labels(groups: States) -> list[str]:
@@ -92,21 +104,45 @@ def states_of(holders: States) -> States:
     return {name: [one.state_dict() for one in group] for name, group in holders.items()}
 
 
+def refuse_unstorable(holder: Stateful, name: str) -> None:
+    """Raise `CheckpointError` if the holder's present state could not be written."""
+    try:
+        state = holder.state_dict()
+    except Exception:  # it may have none until it has heard its first events
+        return
+    try:
+        check_storable(state, name)
+    except ArchiveError as error:
+        raise CheckpointError(f"cannot checkpoint this run: {error}") from None
+
+
 @contextmanager
-def all_or_none(path: Path) -> Iterator[Callable[..., None]]:
-    """Give `load(holder, state, **options)`. If the block raises, every load is undone."""
+def all_or_none(path: Path) -> Iterator[Load]:
+    """Give `load(holder, state, name, **options)`. If the block raises, every load is undone."""
     with ExitStack() as undo:
 
-        def load(holder: Any, state: Mapping[str, Any], **options: Any) -> None:
+        def load(holder: Any, state: Any, name: str | None = None, **options: Any) -> None:
             before = holder.state_dict()
+            # What was made under torch.inference_mode can be loaded into only under it.
+            own = list(filter(arrays.is_tensor, leaves(before, is_container)))
+
+            def put(state: Any) -> None:
+                with arrays.editing(own):
+                    holder.load_state_dict(state, **options)
+
             if not isinstance(holder, StreamHandler):  # a user's may be its live containers
-                before = copy.deepcopy(before)
-            undo.callback(functools.partial(holder.load_state_dict, before, **options))
+                with arrays.editing(own):
+                    before = copy.deepcopy(before, {id(one): arrays.copy(one) for one in own})
+            elif _is_pipeline(holder):  # a load freezes what was frozen, and thaws nothing
+                for member in holder.connectors():
+                    undo.callback(setattr, member, "training", member.training)
+            undo.callback(put, before)
             try:
-                holder.load_state_dict(state, **options)
+                put(state)
             except Exception as error:
                 raise CheckpointError(
-                    f"{label_of(holder)} refused its state ({type(error).__name__}: {error})"
+                    f"{name or label_of(holder)} refused its state "
+                    f"({type(error).__name__}: {error})"
                 ) from error
 
         try:

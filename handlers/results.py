@@ -65,16 +65,20 @@ class Watch:
         self._keys: set[str] = set()
 
     def read(self, result: Mapping[str, Any], bus: Bus) -> float | None:
+        """Return the metric, which must be one number, or `None` if this result lacks it."""
+        value = self.find(result, bus)
+        number = as_number(value)
+        if number is None and value is not None:
+            raise TypeError(
+                f"{self._owner}: {self._metric!r} must be one number, found {value!r:.80}"
+            )
+        return number
+
+    def find(self, result: Mapping[str, Any], bus: Bus) -> Any:
         flat = result if self._metric in result else dict(flat_items(result))
         if flat.get(self._metric) is not None:
             self._settled = True
-            number = as_number(flat[self._metric])
-            if number is None:
-                raise TypeError(
-                    f"{self._owner}: {self._metric!r} must be one number, "
-                    f"found {flat[self._metric]!r:.80}"
-                )
-            return number
+            return flat[self._metric]
         if not self._settled:
             if len(self._keys) < 10_000:
                 self._keys.update(flat)
@@ -115,10 +119,12 @@ class Watching(Callback):
 
     @local_only
     def on_algorithm_end(self, event: AlgorithmEnd) -> None:
+        """Warn of a metric that no result had, unless the run failed."""
         if event.error is None:
             self.close()
 
     def close(self) -> None:
+        """Warn of a metric that no result had."""
         for watch in self._watches:
             watch.warn()
 

@@ -34,22 +34,11 @@ from rlbus.handlers import (
 )
 from rlbus.utils import check
 from rlbus.utils.archive import write_archive
-from support.runs import Corridor, corridors, result
+from support.runs import Corridor, Holder, corridors, result
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 FORMAT_1 = Path(__file__).parents[1] / "formats" / "v1" / "checkpoint"
-
-
-class Holder:
-    def __init__(self, value=0):
-        self.state = {"value": value}
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state.update(state)
 
 
 def serials(directory):
@@ -96,7 +85,7 @@ def test_restoring_with_another_number_of_environments(bus, saved, before_wrap, 
     found = checkpoint.restore(path) if before_wrap else None
     with wrap(corridors(3, 3), bus, pipeline) as envs:
         found = found or checkpoint.restore(path)
-        assert found == (path or saved / "checkpoint-000003")
+        assert found == (path or saved / "checkpoint-000002")
         assert (pipeline[0].count, pipeline[0].mean) == (6, pytest.approx(7 / 6))
         assert envs.reset()[0][:, 0].tolist() == [0, 0]  # no frame from the old episode
     assert (bus.clock.steps, bus.clock.episodes, bus.clock.iterations) == (4, 1, 2)
@@ -140,7 +129,7 @@ def test_a_pipeline_added_by_hand_gets_its_state_before_the_first_step(bus, save
 @pytest.mark.parametrize("pipeline", [None, Pipeline([ClipReward(sign=True)])])
 def test_a_wrap_that_does_not_fit_the_restored_state_raises(bus, saved, pipeline):
     add_handlers(bus, saved)[0].restore()
-    with pytest.raises(CheckpointError, match=r"checkpoint-000003: .*[pP]ipeline"):
+    with pytest.raises(CheckpointError, match=r"checkpoint-000002: .*[pP]ipeline"):
         wrap(corridors(3), bus, pipeline)
 
 
@@ -308,9 +297,9 @@ def test_a_full_disk_names_the_path_and_leaves_the_older_ones(bus, saved):
 
     checkpoint, _ = add_handlers(bus, saved, keep=1, save=save, load=lambda folder: None)
     checkpoint.restore()
-    with pytest.raises(OSError, match="checkpoint-000004") as caught:
+    with pytest.raises(OSError, match="checkpoint-000003") as caught:
         checkpoint.save()
-    assert caught.value.errno == errno.ENOSPC and serials(saved) == [1, 2, 3]
+    assert caught.value.errno == errno.ENOSPC and serials(saved) == [1, 2]
 
 
 def test_a_read_only_folder_names_the_path_and_leaves_the_older_ones():

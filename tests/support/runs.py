@@ -28,6 +28,17 @@ class Corridor(gym.Env):
         self.closed = True
 
 
+class Holder:
+    def __init__(self, value=0):
+        self.state = {"value": value}
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state.update(state)
+
+
 def corridors(*lengths, mode=gym.vector.AutoresetMode.NEXT_STEP):
     makers = [lambda length=length: Corridor(length) for length in lengths]
     return gym.vector.SyncVectorEnv(makers, autoreset_mode=mode)

@@ -8,7 +8,7 @@ from typing import Any, Literal, cast
 
 from rlbus.checkpoints.holders import label_of
 from rlbus.events import AlgorithmEnd, Bus, Event, HandlerGroup, StreamHandler, event_name, hooks_of
-from rlbus.events.bus.hooks import name_of
+from rlbus.events.bus.hooks import is_passive, name_of, passive
 from rlbus.events.bus.protocols import has_state, lifecycle_of
 from rlbus.handlers.metrics import Metrics
 from rlbus.handlers.results import OnLiveRun
@@ -20,9 +20,21 @@ from rlbus.utils.checks import check_choice, check_count
 class Background:
     """Runs a handler on its own thread, in order, on a snapshot of each event.
 
-    Give `bus.add` one made from an object, and `bus.subscribe` one made from a function. With
-    `max_queue` events waiting, `"block"` makes the emit wait, and `"drop"` counts the new event in
-    `.dropped`. An error is raised by a later emit, at the latest when the run or the bus ends.
+    Give `bus.add` one made from an object, and `bus.subscribe` one made from a function. An error
+    is raised by a later emit, at the latest when the run or the bus ends. After a fork, the child
+    handles its own events on a thread of its own.
+
+    Args:
+        handler: An object with `on_<event>` methods, or a function of an event. Either may be
+            `async`.
+        max_queue: How many events may wait.
+        overflow: With a full queue, `"block"` makes the emit wait, and `"drop"` drops the event.
+
+    Attributes:
+        dropped: How many events have been dropped.
+
+    Raises:
+        TypeError: The handler cannot run late, as a pipeline, `Metrics` or `Checkpoint` cannot.
     """
 
     def __init__(
@@ -33,11 +45,13 @@ class Background:
         self.max_queue = check_count("max_queue", max_queue)
         self.dropped = 0
         self.exclude = getattr(handler, "exclude", ())
+        self.passive_to = getattr(handler, "passive_to", ())
         self._hooks = _checked_hooks(handler)
         self._worker = Worker(name_of(handler))
         self._past: PastBus | None = None
         for cls, method in self._hooks.items():
-            setattr(self, f"on_{event_name(cls)}", functools.partial(self._submit, method))
+            hook = functools.partial(self._submit, method)
+            setattr(self, f"on_{event_name(cls)}", passive(hook) if is_passive(method) else hook)
         if has_state(handler) and self._hooks:
             self.state_key = label_of(handler)
             self.state_dict = functools.partial(self._caught_up, "state_dict")
@@ -45,16 +59,19 @@ class Background:
 
     @property
     def priority(self) -> Any:
+        """The handler's priority."""
         if not self._hooks:  # only `bus.add` asks, and it would subscribe nothing
             raise TypeError("a Background made from a function goes to bus.subscribe")
         return getattr(self.handler, "priority", 0)
 
     def __call__(self, event: Event) -> None:
+        """Queue an event for the function."""
         if not callable(self.handler):
             raise TypeError("a Background made from an object goes to bus.add")
         self._submit(self.handler, event)
 
     def attach(self, bus: Bus) -> None:
+        """Attach the handler to a view of the bus whose clock is that of the event in hand."""
         self._past = PastBus(bus)
         lifecycle_of(self.handler).attach(cast(Bus, self._past))
         self._at_end = bus.subscribe(
@@ -66,11 +83,13 @@ class Background:
         self._worker.drain()
 
     def detach(self, bus: Bus) -> None:
+        """Finish the queue, and detach the handler."""
         past, self._past = cast(Bus, self._past), None
         self._at_end.cancel()
         self._worker.finish(lambda: lifecycle_of(self.handler).detach(past))
 
     def close(self) -> None:
+        """Finish the queue, close the handler on its own thread, and end that."""
         self._worker.finish(lifecycle_of(self.handler).close)
 
     def _caught_up(self, method: str, *args: Any) -> Any:

@@ -2,7 +2,10 @@
 
 import atexit
 import inspect
+import os
+import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +18,11 @@ class Worker:
 
     def __init__(self, name: str) -> None:
         self._name = name
+        self.start_afresh()
+        _WORKERS.add(self)
+
+    def start_afresh(self) -> None:
+        """Forget the thread and its jobs, as a forked child must: they are the parent's."""
         self._jobs: deque[Job] = deque()  # the first one is being done
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
@@ -34,6 +42,7 @@ class Worker:
     def drain(self) -> None:
         if threading.current_thread() is not self._thread:
             with self._changed:
+                self._changed.notify_all()  # a signal handler may have cut in before `_put` did
                 self._changed.wait_for(lambda: not self._jobs)
         self.raise_error()
 
@@ -57,11 +66,11 @@ class Worker:
         raise error
 
     def _put(self, job: Job) -> threading.Thread:
-        self._jobs.append(job)
         if self._thread is None:
             self._thread = threading.Thread(target=self._work, name="rlbus", daemon=True)
             self._thread.start()
             atexit.register(self.finish)  # for a bus that is never closed
+        self._jobs.append(job)
         self._changed.notify_all()
         return self._thread
 
@@ -91,3 +100,13 @@ class Worker:
 
 def _end_thread() -> None:
     """The job after which the thread ends."""
+
+
+def _after_fork() -> None:
+    for worker in _WORKERS:
+        worker.start_afresh()
+
+
+_WORKERS: "weakref.WeakSet[Worker]" = weakref.WeakSet()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)

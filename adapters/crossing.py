@@ -23,7 +23,7 @@ def outcome_on_host(reward: Array, terminated: Array, truncated: Array) -> Seque
     if not any(map(arrays.is_tensor, outcome)):
         return outcome
     # Flags that are integers could not travel with the rewards.
-    flags = (arrays.astype(flag, bool) if _is_on_device(flag) else flag for flag in outcome[1:])
+    flags = (arrays.astype(flag, bool) if is_on_device(flag) else flag for flag in outcome[1:])
     return arrays.to_host_together(reward, *flags)
 
 
@@ -38,6 +38,12 @@ def in_kind(tree: Tree, example: Array | None) -> Tree:
     return map_leaves(convert, tree)
 
 
+def in_kind_of(raw: Tree, obs: Tree) -> Tree:
+    """Return a pipeline's observations as tensors, if the environment's are."""
+    example = tensor_in(raw)
+    return obs if example is None else in_kind(obs, example)
+
+
 def for_caller(obs: Tree, raw: Tree) -> Tree:
     """Return observations in the kind of `raw`, which is kept, and sharing no memory with it."""
     if obs is raw:
@@ -49,8 +55,7 @@ def for_caller(obs: Tree, raw: Tree) -> Tree:
         is_new = view is not None and not any(np.may_share_memory(view, old) for old in kept)
         return leaf if is_new else copy_arrays(leaf)
 
-    obs, example = map_leaves(own, obs), tensor_in(raw)
-    return obs if example is None else in_kind(obs, example)
+    return in_kind_of(raw, map_leaves(own, obs))
 
 
 def rewards_for_caller(reward: Array, on_host: Array, given: Array) -> Array:
@@ -71,7 +76,7 @@ def merged(batch: Tree, others: Tree, mask: Array, name: str) -> Tree:
             found = getattr(other, "shape", type(other).__name__)
             raise ValueError(f"expected shape {tuple(leaf.shape)}, found {found}")
         arrays.require_alike(name, leaf, other)
-        if _is_on_device(leaf):
+        if is_on_device(leaf):
             return arrays.where_rows(mask, arrays.astype(other, arrays.dtype_of(leaf)), leaf)
         return arrays.with_rows(leaf, mask, arrays.take(other, mask))
 
@@ -83,5 +88,6 @@ def merged(batch: Tree, others: Tree, mask: Array, name: str) -> Tree:
         ) from error
 
 
-def _is_on_device(value: Any) -> bool:
+def is_on_device(value: Any) -> bool:
+    """Say whether this is a tensor whose memory NumPy cannot read."""
     return arrays.is_tensor(value) and arrays.host_view(value) is None

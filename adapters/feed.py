@@ -85,12 +85,13 @@ class Feed(StreamHandler):
         sent = self.act(chosen, extras, slots)
         return Actions(action if sent is chosen else copy_arrays(sent), sent, chosen)
 
-    def emit_both(self, step: EnvStep, start: EnvStep) -> None:
-        """Emit a step, and then the first observations of the slots that it ended."""
+    def emit(self, step: EnvStep, start: EnvStep | None = None) -> None:
+        """Emit a step, and then the first observations of any slots that it ended."""
         try:
             self.bus.emit(step)
         finally:  # the environment has begun new episodes, whatever a handler raised
-            self.bus.emit(start)
+            if start is not None:
+                self.bus.emit(start)
 
     def check_open(self) -> None:
         """Raise once it is closed, since steps would then pass with no pipeline and no count."""

@@ -124,7 +124,7 @@ class Stream:
         feed.bus.emit(EnvReset(slots=np.arange(self.num_envs), source=feed.source))
         feed.memory.update(last=raw, began=None, first=None)
         self._actions = _NO_ACTIONS
-        start = feed.bus.emit(EnvStep.start(raw, info=info, source=feed.source))
+        feed.emit(start := EnvStep.start(raw, info=info, source=feed.source))
         return crossing.for_caller(start.obs, raw)
 
     def act(self, action: Tree, extras: Mapping[str, Tree] | None = None) -> Tree:
@@ -196,12 +196,13 @@ class Stream:
         if ended.size:
             start = EnvStep.start(copy_arrays(take_rows(obs, ended)), ended, source=feed.source)
             feed.memory.update(last=last, began=ended, first=start.obs)
-            feed.emit_both(step, start)
+            feed.emit(step, start)
             next_obs = crossing.for_caller(step.obs, last)
             obs = with_rows(next_obs, ended, start.obs)
         else:
             feed.memory.update(last=last, began=None, first=None)
-            obs = next_obs = crossing.for_caller(feed.bus.emit(step).obs, last)
+            feed.emit(step)
+            obs = next_obs = crossing.for_caller(step.obs, last)
         return StreamStep(obs, crossing.rewards_for_caller(step.reward, rewards, reward), next_obs)
 
     def close(self) -> None:

@@ -6,7 +6,9 @@ import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
-from rlbus.adapters.feed import Feed
+from rlbus import kernels
+from rlbus.adapters import crossing
+from rlbus.adapters.feed import Actions, Feed
 from rlbus.adapters.gymnasium.final_steps import FinalSteps
 from rlbus.events import EnvReset, EnvStep, EpisodeCreated
 from rlbus.utils.trees import take_rows, with_rows
@@ -24,20 +26,21 @@ class Translator:
     def note_reset(self, mask: Flags) -> None:
         """Hear that the caller resets these slots."""
 
-    def act(self, actions: Tree, extras: Any, slots: Slots | None) -> Tree:
-        """Emit what comes before a step, and return the environment's actions."""
-        return self.feed.act(actions, extras, slots)
+    def act(self, actions: Tree, extras: Any, slots: Slots | None) -> Actions:
+        """Emit what comes before a step, and return its actions."""
+        return self.feed.choose(actions, extras, slots)
 
     def emit(self, step: EnvStep) -> tuple[Tree, Info]:
         """Emit a step, and return the observations and the info that the policy gets."""
         self.memory["due"][_rows_of(step)] = self._ended(step)
-        return self.feed.bus.emit(step).obs, step.info
+        self.feed.emit(step)
+        return step.obs, step.info
 
     def _ended(self, step: EnvStep) -> Flags:
         """Return the rows that end, or raise if the way in which they do belies the mode."""
         done = step.terminated | step.truncated
         expected = self.mode is AutoresetMode.SAME_STEP
-        if np.count_nonzero(done) and self.finals.are_in(step.info) != expected:
+        if self.finals.are_in(step.info) != expected and kernels.any_set(done):
             raise RuntimeError(
                 f"the autoreset mode is {self.mode.value}, but an episode ended "
                 f"{'without' if expected else 'with'} final_obs in its info; "
@@ -51,7 +54,7 @@ class Disabled(Translator):
 
     mode = AutoresetMode.DISABLED
 
-    def act(self, actions: Tree, extras: Any, slots: Slots | None) -> Tree:
+    def act(self, actions: Tree, extras: Any, slots: Slots | None) -> Actions:
         if ended := self.memory["due"].nonzero()[0].tolist():
             raise ResetNeeded(
                 f"slots {ended} have ended and autoreset is disabled: "
@@ -71,11 +74,11 @@ class NextStep(Translator):
         if isinstance(inner, AsyncVectorEnv) and not inner.shared_memory and due is not None:
             self.memory["doubtful"] = due & mask | (False if doubtful is None else doubtful)
 
-    def act(self, actions: Tree, extras: Any, slots: Slots | None) -> Tree:
+    def act(self, actions: Tree, extras: Any, slots: Slots | None) -> Actions:
         sent = super().act(actions, extras, slots)
         bus, source, due = self.feed.bus, self.feed.source, self.memory["due"]
         # The tracker always hears `EnvReset`, but for ended slots it only creates episodes.
-        if np.count_nonzero(due) and (
+        if kernels.any_set(due) and (
             bus.count_handlers(EnvReset, source) > 1 or bus.hears(EpisodeCreated, source)
         ):
             resets = due.nonzero()[0] if slots is None else slots[due[slots]]
@@ -88,8 +91,8 @@ class NextStep(Translator):
             idle = ~(step.terminated | step.truncated) & (step.reward == 0)
             step.first |= self.memory["doubtful"] & idle
             self.memory["doubtful"] = None
-        if np.count_nonzero(step.reward[step.first]):  # a wrapper has added to a reset row's 0
-            step.reward = step.raw_reward = np.where(step.first, 0, step.reward)
+        # A wrapper may have added to a reset row's 0.
+        step.reward = step.raw_reward = kernels.clear_rows(step.reward, step.first)
         return super().emit(step)
 
 
@@ -103,16 +106,18 @@ class SameStep(Translator):
         done, raw, info, finals = self._ended(step), step.obs, step.info, self.finals
         rows = done.nonzero()[0]
         if not rows.size:
-            return self.feed.bus.emit(step).obs, info
+            self.feed.emit(step)
+            return step.obs, info
         slots = rows if step.slots is None else step.slots[rows]
         first_info = finals.first_info(info, rows, len(done))
         start = EnvStep.start(take_rows(raw, rows), slots, first_info, step.source)
-        step.obs = step.raw_obs = finals.last_obs(raw, rows, info)
+        step.obs = step.raw_obs = finals.last_obs(raw, done, info)
         step.info = finals.last_info(info, done)
-        self.feed.emit_both(step, start)
+        self.feed.emit(step, start)
         if step.obs is step.raw_obs:
             return raw, info
-        return with_rows(step.obs, rows, start.obs), finals.with_last_obs(info, step.obs, rows)
+        lasts = crossing.in_kind_of(raw, step.obs)
+        return with_rows(lasts, rows, start.obs), finals.with_last_obs(info, lasts, rows)
 
 
 TRANSLATORS = {cls.mode: cls for cls in (Disabled, NextStep, SameStep)}

@@ -1,20 +1,23 @@
 """The wrapper of a single gymnasium environment, which is a batch of one."""
 
+import copy
+import dataclasses
 from contextlib import closing
 from typing import Any, SupportsFloat
 
 import numpy as np
 from gymnasium import Env, Wrapper
+from gymnasium.envs.registration import EnvSpec, WrapperSpec
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import Autoreset
 
-from rlbus.adapters.feed import Feed
-from rlbus.connectors import Pipeline
+from rlbus.adapters.feed import Feed, attached_pipelines
+from rlbus.connectors import ConnectorError, Pipeline
 from rlbus.connectors.spaces.layout import Layout, add_row_axis
 from rlbus.events import Bus, EnvReset, EnvStep
 from rlbus.events.types.infos import SingleInfo
-from rlbus.utils.trees import take_rows
+from rlbus.utils.trees import copy_arrays, take_rows
 
 
 class BusEnv(Wrapper[Any, Any, Any, Any]):
@@ -45,8 +48,28 @@ class BusEnv(Wrapper[Any, Any, Any, Any]):
             memory={"began": False, "ended": False},
         )
         self.observation_space, self.action_space = feed.observation_space, feed.action_space
+        self._pipelines = attached_pipelines(bus, source)
         self._observations = Layout(env.observation_space, "the environment's observation")
         self._actions = Layout(feed.action_space, "the action")
+
+    @property
+    def spec(self) -> EnvSpec | None:  # type: ignore[override]
+        """What `gymnasium.make` needs to build one like this, on a bus of its own.
+
+        Its connectors are new, and have learnt nothing. While statistics move, a seed does not fix
+        the observations, so the spec says `nondeterministic`.
+        """
+        spec = self.env.spec
+        if spec is None:
+            return None
+        settings = {"pipelines": [_recipe(pipeline) for pipeline in self._pipelines]}
+        wrapper = WrapperSpec(self.class_name(), f"{__name__}:remake", settings)
+        moves = any(pipeline.is_updating for pipeline in self._pipelines)
+        return dataclasses.replace(
+            copy.deepcopy(spec),
+            additional_wrappers=(*spec.additional_wrappers, wrapper),
+            nondeterministic=spec.nondeterministic or moves,
+        )
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -67,7 +90,7 @@ class BusEnv(Wrapper[Any, Any, Any, Any]):
         sent = feed.act(chosen, None if extras is None else add_row_axis(extras))
         if memory["ended"]:
             feed.bus.emit(EnvReset(slots=[0], source=feed.source))
-        result = self.env.step(action if sent is chosen else take_rows(sent, 0))
+        result = self.env.step(action if sent is chosen else copy_arrays(take_rows(sent, 0)))
         obs, reward, terminated, truncated, info = result
         if memory["ended"]:
             return self._start(obs, info), 0.0, False, False, info
@@ -99,8 +122,23 @@ class BusEnv(Wrapper[Any, Any, Any, Any]):
         return _bare(self._feed.bus.emit(event), obs)
 
 
+def remake(env: Env[Any, Any], pipelines: list[Any]) -> BusEnv:
+    """The entry point of a `BusEnv` in a spec."""
+    members = [one if isinstance(one, Pipeline) else Pipeline.from_config(one) for one in pipelines]
+    return BusEnv(env, Bus(), Pipeline(members) if members else None, "train", 1, None)
+
+
+def _recipe(pipeline: Pipeline) -> Any:
+    try:
+        return pipeline.config()
+    except ConnectorError:  # it holds a function, or a connector that is not registered
+        return pipeline.copy()
+
+
 def _bare(event: EnvStep, obs: Any) -> Any:
-    return obs if event.obs is event.raw_obs else take_rows(event.obs, 0)
+    if event.obs is event.raw_obs:
+        return obs
+    return copy_arrays(take_rows(event.obs, 0))  # a pipeline may give views of what is kept
 
 
 def _has_autoreset(env: Any) -> bool:

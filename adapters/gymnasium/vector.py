@@ -1,5 +1,6 @@
 """The wrapper of a vector environment."""
 
+from itertools import zip_longest
 from typing import Any, Self
 
 import numpy as np
@@ -7,14 +8,17 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
+from rlbus.adapters import crossing
 from rlbus.adapters.feed import Feed
 from rlbus.adapters.gymnasium.ale import Traffic
 from rlbus.adapters.gymnasium.autoreset import TRANSLATORS
 from rlbus.adapters.gymnasium.final_steps import FinalSteps
+from rlbus.adapters.gymnasium.ragged import Ragged
 from rlbus.connectors import Pipeline
 from rlbus.events import Bus, EnvReset, EnvStep, SubEnvironmentCreated
 from rlbus.events.types.infos import take_info
-from rlbus.utils.trees import copy_arrays, leaves, take_rows, with_rows
+from rlbus.utils.arrays import to_host
+from rlbus.utils.trees import copy_arrays, is_container, leaves, take_rows, with_rows
 from rlbus.utils.types import Array, Flags, Info, Tree
 
 Step = tuple[Tree, Array, Array, Array, Info]
@@ -53,6 +57,10 @@ class BusVectorEnv(VectorWrapper):
         )
         self._memory = feed.memory
         self._translator = TRANSLATORS[mode](feed, env, FinalSteps(env.single_observation_space))
+        self._raw_obs = Ragged(env.single_observation_space, "the environment's observation")
+        self._obs = Ragged(feed.observation_space, "the pipeline's observation")
+        self._actions = Ragged(feed.action_space, "the action")
+        self._env_actions = Ragged(env.single_action_space, "the environment's action")
         self.autoreset_mode = mode
         self.first = np.ones(self._traffic.rows, bool)
         self.single_observation_space = feed.observation_space
@@ -74,21 +82,22 @@ class BusVectorEnv(VectorWrapper):
         feed.bus.emit(EnvReset(slots=mask.nonzero()[0], source=feed.source))
         # A copy of the options, as gymnasium takes the mask out of the dict that it is given.
         given, info = self.env.reset(seed=seed, options=options and dict(options))
-        raw = copy_arrays(given)
+        raw = copy_arrays(self._raw_obs.for_bus(given))
         self._translator.note_reset(mask)
         traffic.arrive(info)
         self.first = mask[: traffic.rows].copy()
         if mask.all():
             memory["due"] = ~np.isin(range(self.num_envs), traffic.slots) & traffic.is_partial
-            obs = feed.bus.emit(EnvStep.start(raw, traffic.slots, info, feed.source)).obs
+            feed.emit(start := EnvStep.start(raw, traffic.slots, info, feed.source))
+            obs = start.obs
         else:
             self._refuse_other_changes(raw, mask)
             memory["due"] &= ~mask
             slots = mask.nonzero()[0]
             taken = take_rows(raw, slots), slots, take_info(info, slots, len(mask))
-            start = feed.bus.emit(EnvStep.start(*taken, feed.source))
+            feed.emit(start := EnvStep.start(*taken, feed.source))
             obs = with_rows(memory["obs"], slots, start.obs)
-        return self._hand_back(given, raw, obs), info
+        return self._hand_back(raw, obs), info
 
     def step(self, actions: Tree, extras: dict[str, Tree] | None = None) -> Step:
         """Step with the policy's actions. `extras` holds its other outputs, such as its state."""
@@ -124,19 +133,25 @@ class BusVectorEnv(VectorWrapper):
         if self._memory["due"] is None:
             raise ResetNeeded("no episode is running: call reset before step")
         self._traffic.check_idle()
-        sent = self._translator.act(actions, extras, self._traffic.slots)
-        self._traffic.hold((sent, actions))
-        return sent
+        given = self._actions.for_bus(actions)
+        for_env, *remembered = self._translator.act(given, extras, self._traffic.slots)
+        self._traffic.hold(tuple(remembered))
+        if for_env is given:
+            return actions
+        example = crossing.tensor_in(self._memory["raw"])
+        return self._env_actions.for_gymnasium(crossing.in_kind(for_env, example))
 
     def _receive(self, result: Step) -> Step:
         given, reward, terminated, truncated, info = result
         action, policy_action = self._traffic.arrive(info)
-        raw, slots, due = copy_arrays(given), self._traffic.slots, self._memory["due"]
+        raw = copy_arrays(self._raw_obs.for_bus(given))
+        slots, due = self._traffic.slots, self._memory["due"]
+        outcome = crossing.outcome_on_host(reward, terminated, truncated)
         step = EnvStep(
             obs=raw,
-            reward=reward,
-            terminated=terminated,
-            truncated=truncated,
+            reward=outcome[0],
+            terminated=outcome[1],
+            truncated=outcome[2],
             first=due.copy() if slots is None else due[slots],
             action=action,
             policy_action=policy_action,
@@ -146,16 +161,17 @@ class BusVectorEnv(VectorWrapper):
         )
         self.first = step.first
         obs, info = self._translator.emit(step)
-        return self._hand_back(given, raw, obs), step.reward, terminated, truncated, info
+        reward = crossing.rewards_for_caller(step.reward, outcome[0], reward)
+        return self._hand_back(raw, obs), reward, terminated, truncated, info
 
-    def _hand_back(self, given: Tree, raw: Tree, obs: Tree) -> Tree:
-        """Return observations that the caller may write into."""
+    def _hand_back(self, raw: Tree, obs: Tree) -> Tree:
+        """Return a copy, as the caller may write into it, and a partial reset reads this one."""
         self._memory["raw"], self._memory["obs"] = raw, obs
-        return given if obs is raw else copy_arrays(obs)
+        return self._obs.for_gymnasium(crossing.in_kind_of(raw, copy_arrays(obs)))
 
     def _checked_mask(self, options: dict[str, Any] | None) -> Flags:
         """Return the slots that a reset covers."""
-        mask: Flags = (options or {}).get("reset_mask", np.ones(self.num_envs, bool))
+        mask: Flags = to_host((options or {}).get("reset_mask", np.ones(self.num_envs, bool)))
         is_flags = isinstance(mask, np.ndarray) and mask.dtype == bool
         if not is_flags or mask.shape != (self.num_envs,) or not mask.any():
             raise ValueError(
@@ -173,7 +189,8 @@ class BusVectorEnv(VectorWrapper):
     def _refuse_other_changes(self, raw: Tree, mask: Flags) -> None:
         others = (~mask).nonzero()[0]
         before, after = take_rows(self._memory["raw"], others), take_rows(raw, others)
-        for old, new in zip(leaves(before), leaves(after), strict=True):
+        for pair in zip_longest(leaves(before, is_container), leaves(after, is_container)):
+            old, new = map(to_host, pair)
             if not np.array_equal(old, new, equal_nan=np.asarray(old).dtype.kind == "f"):
                 self._memory["due"] = None  # where the episodes stand is no longer known
                 raise RuntimeError(

@@ -10,6 +10,7 @@ from rlbus.handlers.loggers.progress import Progress
 from rlbus.handlers.loggers.tensorboard import TensorBoard
 from rlbus.handlers.loggers.trace import Trace
 from rlbus.handlers.metrics import Metrics
+from rlbus.handlers.pruning import OptunaPrune
 from rlbus.handlers.schedule import ApplySchedule
 from rlbus.handlers.stopping import EarlyStop, StopAfter, StopOnNaN, StopOnSignal
 
@@ -24,6 +25,7 @@ __all__ = [
     "FlightRecorder",
     "Metrics",
     "MultiCallback",
+    "OptunaPrune",
     "Progress",
     "Recorder",
     "StopAfter",

@@ -1,0 +1,1 @@
+"""Playing episodes for `Evaluate`: the kinds of environment, the counting, and the video."""

@@ -1,15 +1,15 @@
 """Normalising and stacking observations, and computing advantages."""
 
 import itertools
+import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete
 from harness import alternate, rows
-from ray.rllib.connectors import env_to_module
-from ray.rllib.connectors.common import BatchIndividualItems
-from ray.rllib.connectors.env_to_module.frame_stacking import FrameStackingEnvToModule
-from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
@@ -17,6 +17,16 @@ from rlbus.connectors import FrameStack, GeneralAdvantageEstimation, MeanStdFilt
 from rlbus.events import Bus, EnvStep, PostprocessTrajectory
 
 ACTIONS = Discrete(2)
+SMALL, WIDE = Box(-np.inf, np.inf, (17,)), Box(-np.inf, np.inf, (64,))
+# The work, its slots and space, and whether it is normalised. Then the targets: against
+# Stable-Baselines3, against RLlib, and against Stable-Baselines3 with the generic kernels.
+CASES = [
+    ("Normalise and stack 4, 1 x 17 floats", 1, SMALL, True, 8, 2.5, 1.5),
+    ("Normalise and stack 4, 16 x 17 floats", 16, SMALL, True, 8, 2.5, 1.5),
+    ("Normalise and stack 4, 256 x 17 floats", 256, SMALL, True, 8, 2.5, 1.5),
+    ("Normalise and stack 4, 4096 x 64 floats", 4096, WIDE, True, 4, 1, None),
+    ("Stack 4, 16 x 84x84 bytes", 16, Box(0, 255, (84, 84, 1), np.uint8), False, 14, 4, None),
+]
 
 
 class Recorded(VecEnv):
@@ -61,6 +71,12 @@ def with_sb3(batches, space, normalise):
 
 def with_rllib(batches, space, normalise):
     """RLlib's connectors read episodes, so each call is given a step of each, written in place."""
+    # Imported here, since the process that times the generic kernels does not need Ray.
+    from ray.rllib.connectors import env_to_module
+    from ray.rllib.connectors.common import BatchIndividualItems
+    from ray.rllib.connectors.env_to_module.frame_stacking import FrameStackingEnvToModule
+    from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+
     shape = space.shape if len(space.shape) == 3 else (1, *space.shape, 1)  # it stacks only these
     space = Box(space.low.reshape(shape), space.high.reshape(shape), dtype=space.dtype)
     supply = itertools.cycle([list(batch.reshape(-1, *shape)) for batch in batches])
@@ -89,20 +105,35 @@ def with_rllib(batches, space, normalise):
     return step
 
 
-def compare(slots, space, normalise):
+PEERS = {"Stable-Baselines3": with_sb3, "RLlib": with_rllib}
+
+
+def compare(slots, space, normalise, peers=tuple(PEERS)):
     rng, shape = np.random.default_rng(0), (16, slots, *space.shape)
     data = rng.normal(3, 2, shape) if normalise else rng.integers(0, 256, shape)
     batches = list(data.astype(space.dtype))
-    makers = {"rlbus": with_rlbus, "Stable-Baselines3": with_sb3, "RLlib": with_rllib}
+    makers = {"rlbus": with_rlbus} | {name: PEERS[name] for name in peers}
     sides = {name: make(batches, space, normalise) for name, make in makers.items()}
     # Their running statistics differ in the first samples (ddof, row order), and then converge.
     for _ in range(max(4000 // slots, 5) if normalise else 5):
-        ours, sb3, rllib = (step() for step in sides.values())
-    if normalise:
-        rllib = rllib.transpose(0, 3, 1, 2).reshape(ours.shape)
-    for theirs in (sb3, rllib):
+        outputs = {name: step() for name, step in sides.items()}
+    ours = outputs.pop("rlbus")
+    for name, theirs in outputs.items():
+        if name == "RLlib" and normalise:
+            theirs = theirs.transpose(0, 3, 1, 2).reshape(ours.shape)
         np.testing.assert_allclose(theirs, ours, atol=0.1 if normalise else 0)
     return alternate({**sides, "floor: one copy of the output": ours.copy}, rounds=21)
+
+
+def observations(peers=tuple(PEERS)):
+    """Return the samples of each case, in the order of `CASES`."""
+    return [compare(slots, space, normalise, peers) for _, slots, space, normalise, *_ in CASES]
+
+
+def with_generic_kernels():
+    """The form is chosen on import, so this takes a process of its own, with its own peer."""
+    environment = {**os.environ, "RLBUS_KERNELS": "generic"}
+    return json.loads(subprocess.check_output([sys.executable, __file__], env=environment))
 
 
 def trajectory(steps, slots):
@@ -132,15 +163,12 @@ def advantages(steps=128, slots=256):
 
 
 def measure():
-    for slots, size, sb3, rllib in (
-        (1, 17, 3.5, 2.5),
-        (16, 17, 3, 2.5),
-        (256, 17, 3, 2.5),
-        (4096, 64, 1, 1),
-    ):
-        samples = compare(slots, Box(-np.inf, np.inf, (size,)), normalise=True)
-        work = f"Normalise and stack 4, {slots} x {size} floats"
+    for (work, *_, sb3, rllib, _), samples in zip(CASES, observations(), strict=True):
         yield from rows(work, samples, {"Stable-Baselines3": sb3, "RLlib": rllib})
-    samples = compare(16, Box(0, 255, (84, 84, 1), np.uint8), normalise=False)
-    yield from rows("Stack 4, 16 x 84x84 bytes", samples, {"Stable-Baselines3": 8, "RLlib": 4})
+    for (work, *_, sb3), samples in zip(CASES, with_generic_kernels(), strict=True):
+        yield from rows(f"{work}, generic kernels", samples, {"Stable-Baselines3": sb3})
     yield from rows("Advantages, 128 steps x 256 slots", advantages(), {"Stable-Baselines3": 2})
+
+
+if __name__ == "__main__":
+    print(json.dumps(observations(["Stable-Baselines3"])))

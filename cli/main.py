@@ -6,13 +6,13 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 
 import click
 
 from rlbus import kernels
-from rlbus.cli.report.page import MAX_RUNS, render
+from rlbus.cli.compare import compare
+from rlbus.cli.report.command import report
 from rlbus.cli.shared import (
     PATH,
     check_output,
@@ -157,24 +157,8 @@ def _show(
                 say(f"warning: no {kind} {name!r}; the trace has {', '.join(sorted(found)[:40])}")
 
 
-@rlbus.command(epilog=examples("report runs/seed*.jsonl -o report.html"))
-@traces_argument
-@output_option
-@skip_bad_option
-def report(traces: tuple[str, ...], output: Path, skip_bad: bool) -> None:
-    """Draw the runs on one page that works offline."""
-    if find_spec("plotly") is None:
-        raise click.ClickException("a report needs plotly: in a clone, pip install '.[report]'")
-    check_output(output)
-    runs = [(run.trace, run) for run in runs_of(traces, skip_bad, results=True)]
-    if len(runs) > MAX_RUNS:
-        raise click.ClickException(
-            f"a report draws up to {MAX_RUNS} runs; {traces[-1]} passes that"
-        )
-    page = render(runs)
-    with replacing(output) as file:
-        file.write(page.encode())
-    click.echo(printable(f"wrote {len(runs)} run(s) to {output}"))
+rlbus.add_command(compare)
+rlbus.add_command(report)
 
 
 @rlbus.command(

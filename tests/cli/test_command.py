@@ -106,7 +106,8 @@ def test_bad_input_gets_one_line(resumed, rlbus, monkeypatch, args, status, caus
 def test_a_missing_extra_is_named(resumed, rlbus, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "plotly", None)
     error = rlbus("report", resumed, "-o", tmp_path / "r.html", status=1).err
-    assert error == "rlbus: error: a report needs plotly: in a clone, pip install '.[report]'\n"
+    assert error.startswith("rlbus: error: plotly is not installed")
+    assert 'pip install ".[report]"' in error
 
 
 def test_skip_bad_counts_and_warns_once(resumed, rlbus, summaries, tmp_path):

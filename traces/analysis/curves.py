@@ -1,26 +1,11 @@
-"""Smoothing a curve, and thinning it without losing its spikes."""
+"""Thinning a curve without losing its spikes, and putting several on one grid."""
+
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rlbus.traces.analysis.runs import Rows
-
-
-def trailing_mean(values: Rows, window: int) -> Rows:
-    """Return the mean of each value and those just before it, `window` in all.
-
-    >>> trailing_mean(np.array([2.0, 4.0, 9.0, 1.0]), 2)
-    array([2. , 3. , 6.5, 5. ])
-    """
-    size = len(values)
-    # A window is the end of one block and the start of the next. One running sum would be
-    # simpler, but a single NaN or 1e30 in it would spoil every mean after.
-    blocks = np.append(values, np.zeros(-size % window)).reshape(-1, window)
-    with np.errstate(all="ignore"):
-        sums = blocks.cumsum(axis=1)
-        sums[1:, :-1] += blocks[:-1, :0:-1].cumsum(axis=1)[:, ::-1]
-    means: Rows = sums.ravel()[:size] / np.minimum(np.arange(1, size + 1), window)
-    return means
 
 
 def thin(values: Rows, limit: int) -> NDArray[np.intp]:
@@ -43,3 +28,32 @@ def thin(values: Rows, limit: int) -> NDArray[np.intp]:
         np.array([0, size - 1]),
     )
     return np.unique(np.concatenate(chosen))
+
+
+def common_grid(curves: Sequence[Rows], limit: int) -> Rows:
+    """Return at most `limit` places that span all these x values: their own, if they are few.
+
+    >>> common_grid([np.array([1.0, 5.0]), np.array([2.0, 5.0, 9.0])], 3)
+    array([1., 5., 9.])
+    """
+    places = np.unique(np.concatenate(curves))
+    return places if len(places) <= limit else np.linspace(places[0], places[-1], limit)
+
+
+def on_grid(x: Rows, y: Rows, grid: Rows) -> tuple[int, Rows]:
+    """Return the first place of the grid that a curve covers, and its values from there on.
+
+    A value is the mean of the points since the place before or, with none, lies on the line
+    between its neighbours. No place before the curve's start or past its end gets one.
+
+    >>> on_grid(np.array([1.0, 1.0, 5.0]), np.array([0.0, 4.0, 10.0]), np.arange(0.0, 9.0, 2))
+    (1, array([2., 8.]))
+    """
+    start, end = np.searchsorted(grid, x[0]), np.searchsorted(grid, x[-1], "right")
+    places, where = np.unique(x, return_inverse=True)
+    bins = np.searchsorted(grid, x)
+    counts = np.bincount(bins, minlength=len(grid))
+    with np.errstate(all="ignore"):  # what is not finite stays so, and is drawn as a gap
+        between = np.interp(grid, places, np.bincount(where, y) / np.bincount(where))
+        values = np.where(counts, np.bincount(bins, y, len(grid)) / counts, between)
+    return int(start), values[start:end]

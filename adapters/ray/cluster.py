@@ -8,12 +8,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from rlbus.adapters.ray.messages import RunnerError
-from rlbus.utils.extras import needs_extra
+import ray
+from ray.exceptions import RayError, RayTaskError
 
-with needs_extra("ray"):
-    import ray
-    from ray.exceptions import RayError, RayTaskError
+from rlbus.adapters.ray.messages import RunnerError
 
 _POLL = 0.25  # seconds; how soon one runner's exception is seen while others are still busy
 _lock = threading.Lock()

@@ -6,12 +6,10 @@ import traceback
 from collections.abc import Container
 from typing import Any, NamedTuple, Self
 
-from rlbus.events import Bus, EpisodeEvent, Event, StepEvent, event_classes
-from rlbus.utils.extras import needs_extra
+import ray.cloudpickle
+import ray.util
 
-with needs_extra("ray"):
-    import ray.cloudpickle
-    import ray.util
+from rlbus.events import Bus, EpisodeEvent, Event, StepEvent, event_classes
 
 
 class RunnerError(RuntimeError):

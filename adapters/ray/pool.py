@@ -3,13 +3,11 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import ray
+
 from rlbus.adapters.ray.cluster import check_room, free_resources, needs_of, outcomes
 from rlbus.adapters.ray.messages import Failure, Order, RunnerError
 from rlbus.adapters.ray.runner import Description, Recipe, Worker
-from rlbus.utils.extras import needs_extra
-
-with needs_extra("ray"):
-    import ray
 
 _START_TIMEOUT = 120.0
 _CLOSE_TIMEOUT = 30.0

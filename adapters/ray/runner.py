@@ -12,7 +12,7 @@ from rlbus.adapters.gymnasium import BusEnv, wrap
 from rlbus.adapters.ray.messages import Failure, Order, Reply, pack, unpack
 from rlbus.adapters.ray.outbox import Outbox
 from rlbus.adapters.rollout import Rollout
-from rlbus.connectors import Connector, Pipeline
+from rlbus.connectors import Pipeline
 from rlbus.events import Bus, HandlerGroup, SampleEnd, SampleStart
 
 
@@ -136,7 +136,8 @@ class Worker:
         self._outbox.listen_for(order.heard)
         if runner.pipeline is not None:
             runner.pipeline.set_statistics(order.statistics)
-            for member, training in zip(members_of(runner.pipeline), order.training, strict=True):
+            members = runner.pipeline.connectors()
+            for member, training in zip(members, order.training, strict=True):
                 member.training = training
         if weights is not None:
             runner.policy.set_weights(weights)
@@ -158,11 +159,6 @@ class Worker:
         except Exception as another:
             return failure._replace(text=f"{failure.text}\nThen closing it raised {another!r}")
         return failure
-
-
-def members_of(pipeline: Pipeline) -> list[Connector]:
-    """Return the connectors at every depth, without the pipelines that hold them."""
-    return pipeline.connectors()
 
 
 def _make(factory: Callable[..., Any], runner: Runner) -> Any:

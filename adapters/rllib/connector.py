@@ -1,19 +1,23 @@
 """A pipeline as one of RLlib's env-to-module connectors."""
 
-import inspect
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from gymnasium import spaces
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.core import COMPONENT_ENV_TO_MODULE_CONNECTOR
 
-from rlbus.adapters.rllib.pooling import Pool, State
+from rlbus.adapters.rllib import private
+from rlbus.adapters.rllib.pooling import Pool
 from rlbus.adapters.rllib.rows import REWARDS_CHANGE, Rows
 from rlbus.connectors import ClipReward, ConnectorError, NormalizeReward, Pipeline
 from rlbus.connectors.pipeline.node import router_of, statistics_of
 from rlbus.connectors.stock.action_memory import RemembersActions
+from rlbus.utils.checks import check_instance
+from rlbus.utils.types import State
 
 
 def as_connector(
@@ -31,9 +35,10 @@ def as_connector(
 
 def pipeline_of(algorithm: Algorithm) -> Pipeline:
     """Return a frozen copy of the algorithm's pipeline, with the statistics pooled so far."""
-    runner: Any = algorithm.env_runner
-    # A runner has no public way to its connectors.
-    pieces: Any = algorithm.env_to_module_connector if runner is None else runner._env_to_module
+    pieces: Any = algorithm.env_to_module_connector
+    if algorithm.env_runner is not None:
+        runner: Any = algorithm.env_runner
+        pieces = dict(runner.get_checkpointable_components())[COMPONENT_ENV_TO_MODULE_CONNECTOR]
     found: list[PipelineConnector] = pieces[PipelineConnector] if pieces else []
     if not found:
         raise ValueError("this algorithm has no as_connector among its env-to-module connectors")
@@ -120,7 +125,7 @@ class PipelineConnector(ConnectorV2):
         return {**vars(self), "_config": None}  # a copy may serve another runner
 
     def _meet_runner(self) -> None:
-        config = _caller("build_env_to_module_connector")
+        config, algorithm = private.builders()
         if config is None or config is self._config:
             return
         if self._config is not None:
@@ -131,9 +136,9 @@ class PipelineConnector(ConnectorV2):
         self._config, self._evaluates = config, config.in_evaluation
         if self._multi_agent is None:
             self._multi_agent = config.is_multi_agent
-        algorithm = _caller("setup", Algorithm)
         if algorithm is not None and not self._evaluates:
-            self._watch_evaluation(algorithm)
+            algorithm.callbacks.append(_HandOver(self))
+            private.watch(algorithm, "evaluate", lambda: self._lent_if_needed(algorithm))
         self._freeze_for_evaluation()
 
     def _freeze_for_evaluation(self) -> None:
@@ -144,37 +149,42 @@ class PipelineConnector(ConnectorV2):
                 if any(owner is one for one in self._unfrozen):
                     owner.training = not stats.count
 
-    def _watch_evaluation(self, algorithm: Any) -> None:
-        """Hand the statistics to the evaluation runners before each evaluation.
+    @contextmanager
+    def _lent_if_needed(self, algorithm: Any) -> Iterator[None]:
+        """With no evaluation runners RLlib borrows this one, and no hook tells of a failure."""
+        if algorithm.eval_env_runner_group is not None:
+            yield
+            return
+        state, self._evaluates = self.get_state(), True
+        self._freeze_for_evaluation()
+        try:
+            yield
+        finally:
+            self._evaluates = False
+            for owner in self._unfrozen:
+                owner.training = True
+            self.set_state(state)
 
-        RLlib never sends them to a local one, and drops its message to a remote one whenever the
-        weights, sent just before, are still on their way.
-        """
-        evaluate = algorithm.evaluate
 
-        def watched_evaluate(*args: Any, **kwargs: Any) -> Any:
-            state, group = self.get_state(), algorithm.eval_env_runner_group
-            if group is not None:
-                message = {COMPONENT_ENV_TO_MODULE_CONNECTOR: {type(self).__name__: state}}
-                group.foreach_env_runner(lambda runner: runner.set_state(message))
-                return evaluate(*args, **kwargs)
-            self._evaluates = True  # RLlib borrows the training runner
-            self._freeze_for_evaluation()
-            try:
-                return evaluate(*args, **kwargs)
-            finally:
-                self._evaluates = False
-                for owner in self._unfrozen:
-                    owner.training = True
-                self.set_state(state)
+class _HandOver(RLlibCallback):
+    """Gives the evaluation runners the statistics.
 
-        algorithm.evaluate = watched_evaluate
+    RLlib never sends them to a local one, and drops its message to a remote one whenever the
+    weights, sent just before, are still on their way.
+    """
+
+    def __init__(self, connector: PipelineConnector) -> None:
+        self._connector = connector
+
+    def on_evaluate_start(self, *, algorithm: Any, **given: Any) -> None:
+        if algorithm.eval_env_runner_group is not None:
+            state = {type(self._connector).__name__: self._connector.get_state()}
+            message = {COMPONENT_ENV_TO_MODULE_CONNECTOR: state}
+            algorithm.eval_env_runner_group.foreach_env_runner(lambda one: one.set_state(message))
 
 
 def _check(pipeline: Pipeline, rewrite_rewards: bool) -> None:
-    if not isinstance(pipeline, Pipeline):
-        raise TypeError(f"expected a Pipeline, as in Pipeline([...]), found {pipeline!r}")
-    for member in pipeline.connectors():
+    for member in check_instance("pipeline", pipeline, Pipeline).connectors():
         if isinstance(member, ClipReward | NormalizeReward) and not rewrite_rewards:
             raise ConnectorError(f"{REWARDS_CHANGE}, or leave out {member.name}")
         acts = member.hears("on_env_action") and not isinstance(member, RemembersActions)
@@ -183,18 +193,3 @@ def _check(pipeline: Pipeline, rewrite_rewards: bool) -> None:
                 f"as_connector: {member.name} works on {'actions' if acts else 'trajectories'}, "
                 "which never pass an env-to-module connector; leave it out, and use RLlib's own"
             )
-
-
-def _caller(method: str, cls: type = object) -> Any:
-    """Return the object whose `method` is running further up the stack, if there is one.
-
-    RLlib tells a connector neither that it is being built for evaluation nor for which algorithm,
-    and there is no other way to learn it. Without this, evaluation would normalise by statistics
-    that the policy was never trained on.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == method and isinstance(found := frame.f_locals.get("self"), cls):
-            return found
-        frame = frame.f_back
-    return None

@@ -61,17 +61,17 @@ class Games:
                 self._call("on_episode_created", event, self._games[id_].episode)
         finally:
             game = self._games[id_]
-            game.episode._join(event.episode, game.episode.env_t + bool(game.due))
+            game.episode.add_agent(event.episode, game.episode.env_t + bool(game.due))
 
     def _step(self, game: _Game, event: EpisodeStep) -> None:
         agent = event.episode.agent_id
         if agent in game.due:
             game.due.remove(agent)
             if not game.due:
-                game.episode._advance()
+                game.episode.advance()
                 self._call("on_episode_step", event, game.episode)
         elif game.has_started and len(event.episode) == 1:  # it joined and left within one step
-            game.episode._join(event.episode, game.episode.env_t + bool(game.due) - 1)
+            game.episode.add_agent(event.episode, game.episode.env_t + bool(game.due) - 1)
         else:
             raise RuntimeError(
                 f"RLlibCallbacks: agent {agent!r} stepped with no EnvAction before it, so the "

@@ -8,14 +8,7 @@ from typing import Any
 
 from rlbus.adapters.rllib.games import Games
 from rlbus.adapters.rllib.stand_ins import AgentEpisode, GameEpisode, StandIn
-from rlbus.events import (
-    EnvAction,
-    EpisodeEvent,
-    EvaluateEnd,
-    Event,
-    Priority,
-    TrainResult,
-)
+from rlbus.events import EnvAction, EpisodeEvent, EvaluateEnd, Event, Priority, TrainResult
 from rlbus.utils.metrics import MetricsLogger
 
 _DRIVER = ("algorithm", "metrics_logger")

@@ -1,8 +1,8 @@
 """The RLlib callback that turns every hook into an event."""
 
 import uuid
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import gymnasium
@@ -10,14 +10,17 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 from rlbus import events
+from rlbus.adapters.rllib import private
 from rlbus.adapters.rllib.episodes import Game
-from rlbus.adapters.rllib.run import STOP_KEY, Run
+from rlbus.adapters.rllib.owner import STOP_KEY, BusOwner
 from rlbus.adapters.rllib.tap import Tap
 from rlbus.events import Bus, Event
+from rlbus.events.bus.errors import HeldErrors
+from rlbus.utils.checks import check_count
 
-# This process's latest run for each class that `bus_callback` made. It is not kept on the class,
+# This process's latest owner for each class that `bus_callback` made. It is not kept on the class,
 # which Ray pickles whole.
-_RUNS: dict[str, Run] = {}
+_OWNERS: dict[str, BusOwner] = {}
 
 
 def bus_callback(make_bus: Callable[[], Bus], *, history: int | None = 1) -> type[RLlibCallback]:
@@ -32,8 +35,7 @@ def bus_callback(make_bus: Callable[[], Bus], *, history: int | None = 1) -> typ
             f"bus_callback: expected a function that builds a Bus, found {make_bus!r}; "
             "each process needs a bus of its own"
         )
-    if history is not None and (not isinstance(history, int) or history < 0):
-        raise ValueError(f"history must be a count of steps or None, found {history!r}")
+    history = None if history is None else check_count("history", history, 0)
     settings = {"_make_bus": staticmethod(make_bus), "_history": history, "_key": uuid.uuid4().hex}
     return type("BusCallback", (_Hooks,), {**settings, "__module__": __name__})
 
@@ -45,34 +47,34 @@ def bus_of(algorithm: Any) -> Bus:
     found = [callback for callback in listed if isinstance(callback, _Hooks)]
     if len(found) != 1:
         raise ValueError(f"expected an algorithm with one bus_callback, found {len(found)}")
-    return found[0]._join().bus
+    return found[0].join().bus
 
 
 class _Hooks(RLlibCallback):
     """RLlib builds one for the algorithm, one for each runner, and one for each old policy."""
 
-    _make_bus: ClassVar[Callable[[], Bus]]
+    _make_bus: ClassVar["staticmethod[[], Bus]"]
     _history: ClassVar[int | None]
     _key: ClassVar[str]
 
     def __init__(self) -> None:
-        self._run: Run | None = None
+        self._owner: BusOwner | None = None
         self._runner: Any = None
         self._taps: dict[int | None, Tap] = {}  # by member, or `None` for the whole vector
         self._games: dict[int, Game] = {}
 
     def on_algorithm_init(self, *, algorithm: Any, **given: Any) -> None:
-        self._join(is_setup=True).begin(algorithm)
+        self.join(is_setup=True).begin(algorithm)
 
     def on_train_result(self, *, result: dict[str, Any], **given: Any) -> None:
-        self._join().report(result, given.get("metrics_logger"))
+        self.join().report(result, given.get("metrics_logger"))
 
     def on_evaluate_start(self, *, algorithm: Any, **given: Any) -> None:
-        self._join().evaluates_on_train_runner = algorithm.eval_env_runner_group is None
+        self.join().evaluates_on_train_runner = algorithm.eval_env_runner_group is None
         self._emit(events.EvaluateStart, given, algorithm=algorithm, source="eval")
 
     def on_evaluate_end(self, **given: Any) -> None:
-        self._join().evaluates_on_train_runner = False
+        self.join().evaluates_on_train_runner = False
         self._emit(events.EvaluateEnd, given, source="eval")
 
     def on_evaluate_offline_start(self, **given: Any) -> None:
@@ -91,11 +93,11 @@ class _Hooks(RLlibCallback):
         self._emit(events.OfflineEvalRunnersRecreated, given, source="eval")
 
     def on_checkpoint_loaded(self, **given: Any) -> None:
-        self._join().notice_restore()
+        self.join().notice_restore()
         self._emit(events.CheckpointLoaded, given)
 
     def on_create_policy(self, **given: Any) -> None:
-        self._join(is_setup=True)
+        self.join(is_setup=True)
         self._emit(events.CreatePolicy, given)
 
     def on_environment_created(self, *, env_runner: Any, **given: Any) -> None:
@@ -133,7 +135,7 @@ class _Hooks(RLlibCallback):
             "env_index": env_index,
         }
         id_ = episode.id_ if hasattr(episode, "id_") else str(episode.episode_id)  # new, old stack
-        game = Game(self._join().bus, id_, self._history, is_multi_agent, fields)
+        game = Game(self.join().bus, id_, self._history, is_multi_agent, fields)
         before, self._games[env_index] = self._games.get(env_index), game
         try:
             if before is not None:  # a forced reset, which RLlib does not announce
@@ -158,42 +160,42 @@ class _Hooks(RLlibCallback):
     def on_sample_end(self, **given: Any) -> None:
         self._serve(given.get("env_runner") or given["worker"])
         self._emit(events.SampleEnd, given, env_runner=self._runner)
-        run, logger = self._join(), given.get("metrics_logger")
-        if run.bus.stop_requested and run.algorithm is None and logger is not None:
-            logger.log_value(STOP_KEY, run.bus.stop_reason, reduce="item_series")
+        owner, logger = self.join(), given.get("metrics_logger")
+        if owner.bus.stop_requested and owner.algorithm is None and logger is not None:
+            logger.log_value(STOP_KEY, owner.bus.stop_reason, reduce="item_series")
 
     def on_learn_on_batch(self, **given: Any) -> None:
         self._emit(events.LearnOnBatch, given)
 
-    def _join(self, is_setup: bool = False) -> Run:
-        if self._run is None:
-            run = _RUNS.get(self._key)
+    def join(self, is_setup: bool = False) -> BusOwner:
+        if self._owner is None:
+            owner = _OWNERS.get(self._key)
             # Set-up hooks come before an algorithm's own first, so these belong to another one.
-            if run is None or run.is_over or (is_setup and run.algorithm is not None):
-                run = _RUNS[self._key] = Run(type(self)._make_bus)
-            self._run = run
-        return self._run
+            if owner is None or owner.is_over or (is_setup and owner.algorithm is not None):
+                owner = _OWNERS[self._key] = BusOwner(self._make_bus)
+            self._owner = owner
+        return self._owner
 
     def _serve(self, runner: Any) -> None:
-        """Become this runner's callback. RLlib has no hook for its end, so `stop` is watched."""
-        if self._runner is not None:
-            return
-        run, stop = self._join(is_setup=True), runner.stop
+        """Become this runner's callback."""
+        if self._runner is None:
+            self.join(is_setup=True).runners.add(self._abort)
+            self._runner = runner
+            private.watch(runner, "stop", self._stopping)
 
-        def watched_stop() -> None:
-            try:
-                run.leave(self._abort)
-            finally:
-                stop()
-
-        run.runners.add(self._abort)
-        self._runner, runner.stop = runner, watched_stop
+    @contextmanager
+    def _stopping(self) -> Iterator[None]:
+        held = HeldErrors()
+        held.call(self.join().leave, self._abort)
+        with held:
+            yield
+        held.raise_first()
 
     def _abort(self) -> None:
-        games, self._games = self._games, {}
-        with ExitStack() as stack:
-            for game in reversed(games.values()):
-                stack.callback(game.close)
+        games, self._games, held = self._games, {}, HeldErrors()
+        for game in games.values():
+            held.call(game.close)
+        held.raise_first()
 
     def _tap(self, env_index: int) -> Tap:
         tap = self._taps.get(None) or self._taps.get(env_index)
@@ -207,13 +209,13 @@ class _Hooks(RLlibCallback):
     def _address(self) -> dict[str, Any]:
         if self._runner is None:
             return {}
-        evaluates = self._runner.config.in_evaluation or self._join().evaluates_on_train_runner
+        evaluates = self._runner.config.in_evaluation or self.join().evaluates_on_train_runner
         return {"source": _source(evaluates), "runner": self._runner.worker_index or 0}
 
     def _emit(self, cls: type[Event], given: dict[str, Any], **fields: Any) -> None:
         """Emit the hook's arguments as the fields of the same names."""
         named = {name: value for name, value in given.items() if hasattr(cls, name)}
-        self._join().bus.emit(cls(**{**named, **self._address(), **fields}))
+        self.join().bus.emit(cls(**{**named, **self._address(), **fields}))
 
 
 def _source(is_evaluation: bool) -> str:

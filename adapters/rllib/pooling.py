@@ -6,8 +6,8 @@ from typing import Any
 
 from rlbus.connectors import Pipeline
 from rlbus.connectors.state.statistics import NOTHING, Moments
+from rlbus.utils.types import State
 
-State = dict[str, Any]
 _Totals = dict[str, Moments]
 
 

@@ -146,11 +146,11 @@ class GameEpisode(StandIn):
     def get_rewards(self, indices: Any = None, agent_ids: Any = None, **how: Any) -> Any:
         return self._get("get_rewards", 0, indices, agent_ids, **how)
 
-    def _join(self, episode: Episode, env_t: int) -> None:
+    def add_agent(self, episode: Episode, env_t: int) -> None:
         self.agent_episodes[episode.agent_id] = AgentEpisode(episode)
         self._joined_at[episode.agent_id] = env_t
 
-    def _advance(self) -> None:
+    def advance(self) -> None:
         vars(self)["env_t"] += 1
 
     def _latest(self) -> set[Hashable]:

@@ -3,27 +3,24 @@
 import atexit
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+from rlbus.adapters.rllib import private
 from rlbus.connectors import Pipeline
 from rlbus.events import AlgorithmEnd, AlgorithmEvent, AlgorithmInit, Bus, TrainResult
+from rlbus.events.bus.errors import HeldErrors
+from rlbus.utils.checks import check_instance
 
 STOP_KEY = "rlbus_stop_requests"
 """The metric in which a remote runner's request to stop travels to the driver."""
 
 
-class Run:
-    """What the callback objects of an algorithm and its local runners, or of a remote one, share.
-
-    RLlib has no hook for a crash or for the end, so `step` and `cleanup` are watched on the one
-    algorithm object.
-    """
+class BusOwner:
+    """What the callback objects of an algorithm and its local runners, or of a remote one, share."""
 
     def __init__(self, make_bus: Callable[[], Bus]) -> None:
-        self.bus = bus = make_bus()
-        if not isinstance(bus, Bus):
-            raise TypeError(f"bus_callback: expected make_bus to return a Bus, found {bus!r}")
+        self.bus = bus = check_instance("what make_bus returns", make_bus(), Bus)
         if bus.closed:
             raise ValueError(
                 "bus_callback: make_bus returned a closed bus. Stopping an algorithm closes its "
@@ -45,18 +42,8 @@ class Run:
 
     def begin(self, algorithm: Any) -> None:
         self.algorithm = algorithm
-        step, cleanup = algorithm.step, algorithm.cleanup
-
-        def watched_step() -> Any:
-            with self._failing():
-                self._start()  # again, if training goes on after a failure
-                self.notice_restore()
-                return step()
-
-        def watched_cleanup() -> None:
-            self.finish(cleanup)
-
-        algorithm.step, algorithm.cleanup = watched_step, watched_cleanup
+        private.watch(algorithm, "step", self._stepping)
+        private.watch(algorithm, "cleanup", self._finishing)
         atexit.register(self.finish)
         self._start()
 
@@ -64,7 +51,7 @@ class Run:
         """Count what remote runners have sampled, and emit the result."""
         if not self.algorithm.config.enable_env_runner_and_connector_v2:
             self._old_stack_episodes += result["env_runners"]["num_episodes"]
-        counts = self._counts()
+        counts = self._counts(result)
         if self.algorithm.config.num_env_runners:  # a local runner has counted step by step
             steps, agent_steps, episodes = (max(0, counts[i] - self._reported[i]) for i in range(3))
             self.bus.clock.advance(steps, episodes, agent_steps=agent_steps)
@@ -97,17 +84,31 @@ class Run:
             if self.algorithm is None and not self.runners:
                 self.finish()
 
-    def finish(self, cleanup: Callable[[], None] = lambda: None) -> None:
-        """Abort the open episodes, end the run while the algorithm still works, and close."""
-        with ExitStack() as stack:  # last to first, and all of them even if one raises
-            if not self.is_over and self._owns_bus:
-                stack.callback(self.bus.close)
-            stack.callback(cleanup)
-            stack.callback(self._end, None)
-            for abort in self.runners:
-                stack.callback(abort)
-            self.is_over = True
-            atexit.unregister(self.finish)
+    def finish(self) -> None:
+        with self._finishing():
+            pass
+
+    @contextmanager
+    def _finishing(self) -> Iterator[None]:
+        """Abort the open episodes, and end the run while the algorithm still works. Then close."""
+        held, closes = HeldErrors(), self._owns_bus and not self.is_over
+        self.is_over = True
+        atexit.unregister(self.finish)
+        for abort in list(self.runners):
+            held.call(abort)
+        held.call(self._end, None)
+        with held:
+            yield
+        if closes:
+            held.call(self.bus.close)
+        held.raise_first()
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        with self._failing():
+            self._start()  # again, if training goes on after a failure
+            self.notice_restore()
+            yield
 
     def _start(self) -> None:
         if self._owns_bus and self.bus.run_name is None:
@@ -136,11 +137,11 @@ class Run:
     def _fill_in(self, event: AlgorithmEvent) -> None:
         event.algorithm, event.metrics_logger = self.algorithm, self.algorithm.metrics
 
-    def _counts(self) -> tuple[int, int, int, int]:
+    def _counts(self, result: Mapping[str, Any] | None = None) -> tuple[int, int, int, int]:
         """Return RLlib's lifetime steps, agent steps, episodes and iterations."""
         algorithm = self.algorithm
         if not algorithm.config.enable_env_runner_and_connector_v2:
-            counters = algorithm._counters  # the old stack has no public way to read them
+            counters = result or algorithm.__getstate__()["counters"]
             steps = counters["num_env_steps_sampled"], counters["num_agent_steps_sampled"]
             return *steps, self._old_stack_episodes, algorithm.iteration
 

@@ -20,6 +20,7 @@ class Game:
     ) -> None:
         self._bus, self._id, self._source = bus, id_, fields["source"]
         self._is_multi_agent = is_multi_agent
+        self.is_counted = self._source == "train"
         self._writer = EpisodeWriter(bus, history=history, keeper="bus_callback", **fields)
         self._joined: set[Hashable] = set()
         # Agents that take turns: what each did and earned since its last observation.
@@ -56,7 +57,7 @@ class Game:
             episode.is_terminated, episode.is_truncated = own if any(own) else ending
             if agent in raw.obs or episode.is_done:
                 stepped[agent] = self._record(agent, episode, raw)
-        if self._source == "train":
+        if self.is_counted:
             self._bus.clock.advance(1, int(self._is_over), agent_steps=len(stepped))
         if self._bus.hears(EpisodeStep, self._source):
             for agent, values in stepped.items():
@@ -67,6 +68,13 @@ class Game:
                 if agent not in self._joined and not any(_flags(raw, agent)):
                     self._join(agent, raw, theirs)
         self._writer.held.raise_first()
+
+    def count_dropped(self, raw: Raw) -> None:
+        """Count, as RLlib does, the last step of an episode that it is about to drop."""
+        if self.is_counted and self._joined:
+            raw = self._by_agent(raw)
+            ends = any(_flags(raw, "__all__"))  # only its multi-agent runner counts such an end
+            self._bus.clock.advance(1, int(ends), agent_steps=len(raw.obs))
 
     def close(self) -> None:
         """End the episodes that are done, and abort the others."""

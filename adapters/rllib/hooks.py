@@ -93,8 +93,7 @@ class _Hooks(RLlibCallback):
         self._emit(events.OfflineEvalRunnersRecreated, given, source="eval")
 
     def on_checkpoint_loaded(self, **given: Any) -> None:
-        self.join().notice_restore()
-        self._emit(events.CheckpointLoaded, given)
+        self.join().announce_restore()
 
     def on_create_policy(self, **given: Any) -> None:
         self.join(is_setup=True)
@@ -135,7 +134,10 @@ class _Hooks(RLlibCallback):
             "env_index": env_index,
         }
         id_ = episode.id_ if hasattr(episode, "id_") else str(episode.episode_id)  # new, old stack
-        game = Game(self.join().bus, id_, self._history, is_multi_agent, fields)
+        owner = self.join()
+        game = Game(owner.bus, id_, self._history, is_multi_agent, fields)
+        game.is_counted &= owner.counts_each_step
+        self._count_unannounced(env_index)
         before, self._games[env_index] = self._games.get(env_index), game
         try:
             if before is not None:  # a forced reset, which RLlib does not announce
@@ -159,6 +161,8 @@ class _Hooks(RLlibCallback):
 
     def on_sample_end(self, **given: Any) -> None:
         self._serve(given.get("env_runner") or given["worker"])
+        for env_index in self._games:
+            self._count_unannounced(env_index)
         self._emit(events.SampleEnd, given, env_runner=self._runner)
         owner, logger = self.join(), given.get("metrics_logger")
         if owner.bus.stop_requested and owner.algorithm is None and logger is not None:
@@ -196,6 +200,12 @@ class _Hooks(RLlibCallback):
         for game in games.values():
             held.call(game.close)
         held.raise_first()
+
+    def _count_unannounced(self, env_index: int) -> None:
+        """A runner that has enough episodes calls no hook for the rest of that vector step."""
+        tap, game = self._taps.get(None), self._games.get(env_index)
+        if tap is not None and game is not None and tap.has_unread_step(env_index):
+            game.count_dropped(tap.read(env_index))
 
     def _tap(self, env_index: int) -> Tap:
         tap = self._taps.get(None) or self._taps.get(env_index)

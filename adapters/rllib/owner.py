@@ -8,7 +8,14 @@ from typing import Any
 
 from rlbus.adapters.rllib import private
 from rlbus.connectors import Pipeline
-from rlbus.events import AlgorithmEnd, AlgorithmEvent, AlgorithmInit, Bus, TrainResult
+from rlbus.events import (
+    AlgorithmEnd,
+    AlgorithmEvent,
+    AlgorithmInit,
+    Bus,
+    CheckpointLoaded,
+    TrainResult,
+)
 from rlbus.events.bus.errors import HeldErrors
 from rlbus.utils.checks import check_instance
 
@@ -17,7 +24,7 @@ STOP_KEY = "rlbus_stop_requests"
 
 
 class BusOwner:
-    """What the callback objects of an algorithm and its local runners, or of a remote one, share."""
+    """What the callbacks of an algorithm and its local runners, or of a remote one, share."""
 
     def __init__(self, make_bus: Callable[[], Bus]) -> None:
         self.bus = bus = check_instance("what make_bus returns", make_bus(), Bus)
@@ -33,26 +40,34 @@ class BusOwner:
             )
         self.algorithm: Any = None
         self.evaluates_on_train_runner = False
+        self.counts_each_step = True
         self.runners: set[Callable[[], None]] = set()  # for each, what aborts its open episodes
         self.is_over = False
         self._owns_bus = bus.run_name is None  # or the user's own `with bus.run` is around it all
         self._run: AbstractContextManager[Bus] | None = None
         self._reported = (0, 0, 0, 0)  # RLlib's counts when they were last read
+        self._before_restore: tuple[int, ...] | None = None  # those counts, while one is under way
         self._old_stack_episodes = 0  # that stack keeps no total
 
     def begin(self, algorithm: Any) -> None:
-        self.algorithm = algorithm
+        self.algorithm, config = algorithm, algorithm.config
+        # Here RLlib counts an episode's steps only once they are in a batch, and some never are.
+        self.counts_each_step = (
+            config.enable_env_runner_and_connector_v2 or config.batch_mode != "complete_episodes"
+        )
         private.watch(algorithm, "step", self._stepping)
         private.watch(algorithm, "cleanup", self._finishing)
+        for name in private.RESTORING_METHODS:
+            private.watch(algorithm, name, self._restoring)
         atexit.register(self.finish)
         self._start()
 
     def report(self, result: dict[str, Any], metrics_logger: Any) -> None:
-        """Count what remote runners have sampled, and emit the result."""
+        """Count the steps that the clock has yet to hear of, and emit the result."""
         if not self.algorithm.config.enable_env_runner_and_connector_v2:
             self._old_stack_episodes += result["env_runners"]["num_episodes"]
         counts = self._counts(result)
-        if self.algorithm.config.num_env_runners:  # a local runner has counted step by step
+        if self.algorithm.config.num_env_runners or not self.counts_each_step:
             steps, agent_steps, episodes = (max(0, counts[i] - self._reported[i]) for i in range(3))
             self.bus.clock.advance(steps, episodes, agent_steps=agent_steps)
         for part in (result, result.get("evaluation", {})):
@@ -66,14 +81,14 @@ class BusOwner:
         if self.bus.stop_requested:
             result["done"] = True  # what Tune stops a trial on
 
-    def notice_restore(self) -> None:
-        """Set the clock to a restored algorithm's counts. Not every restore calls a hook."""
-        counts = self._counts()
-        if counts != self._reported:
-            names = ("steps", "agent_steps", "episodes", "iterations")
-            clock = self.bus.clock
-            clock.load_state_dict({**clock.state_dict(), **dict(zip(names, counts, strict=True))})
-            self._reported = counts
+    def announce_restore(self) -> None:
+        """Set the clock to a restored algorithm's counts, and emit `CheckpointLoaded`."""
+        counts = self._reported = self._counts()
+        if self._before_restore is not None:
+            self._before_restore = counts
+        names, clock = ("steps", "agent_steps", "episodes", "iterations"), self.bus.clock
+        clock.load_state_dict({**clock.state_dict(), **dict(zip(names, counts, strict=True))})
+        self.bus.emit(CheckpointLoaded(algorithm=self.algorithm))
 
     def leave(self, abort: Callable[[], None]) -> None:
         """A runner has stopped. Where there is no algorithm, the last one closes the bus."""
@@ -107,8 +122,21 @@ class BusOwner:
     def _stepping(self) -> Iterator[None]:
         with self._failing():
             self._start()  # again, if training goes on after a failure
-            self.notice_restore()
             yield
+
+    @contextmanager
+    def _restoring(self) -> Iterator[None]:
+        """Announce a restore that moved the counts and called no hook, once it is whole."""
+        if self._before_restore is not None:  # these methods call each other
+            yield
+            return
+        self._before_restore = self._counts()
+        try:
+            yield
+            if self._counts() != self._before_restore:
+                self.announce_restore()
+        finally:
+            self._before_restore = None
 
     def _start(self) -> None:
         if self._owns_bus and self.bus.run_name is None:

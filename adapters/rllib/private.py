@@ -7,6 +7,9 @@ from typing import Any
 
 from ray.rllib.algorithms.algorithm import Algorithm
 
+RESTORING_METHODS = ("load_checkpoint", "restore_from_path", "set_state", "__setstate__")
+"""Every way to restore an algorithm ends in these, and only the first calls a hook."""
+
 
 def builders() -> tuple[Any, Any]:
     """Return the config that is building a connector now, and the algorithm that is being set up.

@@ -28,6 +28,7 @@ class Tap:
         self.is_multi_agent = is_multi_agent
         self._is_vector = is_vector
         self._latest = Raw(None, None)
+        self._read: dict[int, Raw] = {}
         step, reset = env.step, env.reset
 
         # Copied, since environments reuse their buffers and connectors may write into them.
@@ -44,8 +45,11 @@ class Tap:
 
         env.step, env.reset = watched_step, watched_reset
 
+    def has_unread_step(self, env_index: int) -> bool:
+        return self._latest.action is not None and self._read.get(env_index) is not self._latest
+
     def read(self, env_index: int) -> Raw:
-        raw = self._latest
+        raw = self._read[env_index] = self._latest
         if self._is_vector:
             raw = Raw(*(take_rows(batch, env_index) for batch in raw))
         return raw._replace(obs=copy_arrays(raw.obs), info=copy_arrays(raw.info or {}))

@@ -48,6 +48,18 @@ class Counter(gym.Env):
         return np.array([self.given[-1]], np.float32)
 
 
+class Uneven(Counter):
+    """In the second environment of a runner, an episode is cut after 5 steps."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.limit = 5 if config.vector_index else LENGTH + 1
+
+    def step(self, action):
+        obs, reward, terminated, _, info = super().step(action)
+        return obs, reward, terminated, self.t == self.limit, info
+
+
 class Relay(MultiAgentEnv):
     """Six steps. "a" plays all of them, "b" leaves at step 2, and "c" joins at step 3.
 

@@ -14,6 +14,8 @@ from rlbus.events import EnvRunnersRecreated
 from support import ray_parts as parts
 from support.ray_parts import Policy, Walk, make_pipeline, walks
 
+pytestmark = pytest.mark.slow
+
 
 def test_it_starts_a_ray_and_the_last_group_stops_it(bus, monkeypatch):
     def on_sigterm(number, frame):

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def import_without(*modules):
     code = f"import sys; sys.modules.update(dict.fromkeys({modules})); import rlbus.adapters.ray"

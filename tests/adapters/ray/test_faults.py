@@ -22,6 +22,8 @@ from rlbus.events import (
 from support import ray_parts as parts
 from support.ray_parts import Annotate, Policy, Walk, at_step, die, make_pipeline, walks
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", autouse=True)
 def local_ray():

@@ -37,6 +37,8 @@ from rlbus.events import (
 from support import ray_parts as parts
 from support.ray_parts import Annotate, Milestone, Policy, Walk, make_pipeline, walks
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", autouse=True)
 def local_ray():

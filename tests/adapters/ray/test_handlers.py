@@ -26,6 +26,8 @@ from rlbus.traces import read_trace
 from support import ray_parts as parts
 from support.ray_parts import Annotate, Policy, Walk, make_pipeline, walks
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 
 

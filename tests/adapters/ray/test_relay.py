@@ -33,6 +33,8 @@ from rlbus.events import (
 )
 from support.ray_parts import Annotate, Milestone, Policy, Walk, walks
 
+pytestmark = pytest.mark.slow
+
 EPISODES = (EpisodeCreated, EpisodeStart, EpisodeEnd, EpisodeAborted)
 ENVS = {
     "next-step": lambda: walks(mode="NextStep"),

@@ -25,15 +25,11 @@ from rlbus.connectors import (
     PrevActionsPrevRewards,
     ReturnsToGo,
 )
-from support.rllib import Counter, Relay, Turns, kill_runners, local_ray, policy_of, ppo
+from support.rllib import Counter, Relay, Turns, kill_runners, policy_of, ppo
 
 SPACES = Box(-1e4, 1e4, (1,)), Discrete(2)
 
-
-@pytest.fixture(scope="module", autouse=True)
-def _ray():
-    with local_ray():
-        yield
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("rllib_ray")]
 
 
 def using(config, pipeline, **options):

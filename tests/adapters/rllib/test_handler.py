@@ -141,6 +141,7 @@ def test_mistakes_are_named():
         RLlibCallbacks(object())
 
 
+@pytest.mark.slow
 def test_without_ray_it_works_and_the_rest_names_the_extra():
     program = """
 import sys
@@ -164,6 +165,7 @@ from rlbus.adapters.rllib import bus_callback
     assert "extra 'rllib'" in done.stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_every_hook_of_a_real_subclass_gets_arguments_that_rllib_accepts(bus):
     base = pytest.importorskip("ray.rllib.callbacks.callbacks").RLlibCallback
     hooks, called = [name for name in dir(base) if name.startswith("on_")], []
@@ -187,6 +189,7 @@ def test_every_hook_of_a_real_subclass_gets_arguments_that_rllib_accepts(bus):
         assert other.hears(ev.SampleEnd) and not other.hears(ev.EpisodeStep)
 
 
+@pytest.mark.slow
 def test_a_game_looks_as_it_does_inside_rllib(bus):
     """One callback records what it sees of one scripted game, under RLlib and under PettingZoo."""
     pettingzoo = pytest.importorskip("pettingzoo")

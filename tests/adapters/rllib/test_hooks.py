@@ -6,6 +6,7 @@ import pytest
 
 pytest.importorskip("ray.rllib")
 
+from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.connectors.env_to_module import MeanStdFilter as TheirFilter
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
@@ -15,20 +16,29 @@ from rlbus import events as ev
 from rlbus.adapters.rllib import bus_callback, bus_of
 from rlbus.connectors import Pipeline
 from rlbus.handlers import Metrics
-from support.rllib import Relay, Turns, kill_runners, local_ray, ppo, recording_bus, traced_bus
+from support.rllib import (
+    Counter,
+    Relay,
+    Turns,
+    Uneven,
+    kill_runners,
+    ppo,
+    recording_bus,
+    traced_bus,
+)
 
 REWARDS = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0]
 RELAY = {("a", "first", 6.0, 6), ("b", "rest", 20.0, 2), ("c", "rest", 400.0, 3)}
 
-
-@pytest.fixture(scope="module", autouse=True)
-def _ray():
-    with local_ray():
-        yield
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("rllib_ray")]
 
 
 def heard(bus, cls):
     return [event for event in bus.heard if isinstance(event, cls)]
+
+
+def counts(bus):
+    return bus.clock.steps, bus.clock.episodes, bus.clock.iterations
 
 
 def summary(episode):
@@ -122,6 +132,24 @@ def test_a_failing_handler_costs_no_other_agent_its_ending():
     runner.stop()
 
 
+@pytest.mark.parametrize("env", [Counter, Relay])
+def test_the_clock_counts_the_steps_that_complete_episodes_drops(env):
+    runner, bus = runner_with_bus(ppo(env, envs=3).env_runners(batch_mode="complete_episodes"))
+    at_sample_end = []
+    bus.subscribe(ev.SampleEnd, lambda event: at_sample_end.append(bus.clock.steps))
+    returned = sum(map(len, runner.sample(num_timesteps=10)))  # twice, the first of three to end
+    names = ("env_steps_sampled", "episodes")
+    theirs = tuple(runner.metrics.peek(f"num_{name}_lifetime") for name in names)
+    assert (bus.clock.steps, bus.clock.episodes) == theirs
+    assert at_sample_end == [3 * returned]
+    agents = runner.metrics.peek("num_agent_steps_sampled_lifetime")
+    runner.stop()
+    assert bus.clock.steps == theirs[0]
+    if env is Counter:  # RLlib also counts a step for an agent that only joins
+        assert bus.clock.agent_steps == sum(agents.values())
+    assert_each_ends_once(bus)
+
+
 def test_a_local_ppo_from_start_to_stop(tmp_path):
     config = ppo().callbacks(bus_callback(recording_bus))
     algo = config.evaluation(evaluation_interval=1, evaluation_duration=2).build_algo()
@@ -137,12 +165,21 @@ def test_a_local_ppo_from_start_to_stop(tmp_path):
     assert sources == ["train"] * 2 + ["eval"] * 2 + ["train"] * 3 + ["eval"] * 2
     metrics = heard(bus, ev.EvaluateEnd)[0].evaluation_metrics
     assert metrics["env_runners"]["episode_return_mean"] == 28
+    later = algo.get_state()
     algo.restore(str(tmp_path))
-    assert heard(bus, ev.CheckpointLoaded)[0].algorithm is algo
-    assert (bus.clock.steps, bus.clock.episodes, bus.clock.iterations) == (20, 2, 1)
+    assert [event.algorithm for event in heard(bus, ev.CheckpointLoaded)] == [algo]
+    assert counts(bus) == (20, 2, 1)
+    algo.set_state({"learner_group": later["learner_group"]})  # weights alone are no restore
+    assert (counts(bus), len(heard(bus, ev.CheckpointLoaded))) == ((20, 2, 1), 1)
+    algo.set_state(later)
+    assert (counts(bus), len(heard(bus, ev.CheckpointLoaded))) == ((40, 5, 2), 2)
 
-    other = config.build_algo()  # a second algorithm has a bus of its own
+    other = Algorithm.from_checkpoint(str(tmp_path))  # a second algorithm has a bus of its own
     assert bus_of(other) is not bus and len(heard(bus_of(other), ev.EnvironmentCreated)) == 2
+    assert counts(bus_of(other)) == (20, 2, 1)
+    assert [event.algorithm for event in heard(bus_of(other), ev.CheckpointLoaded)] == [other]
+    assert other.train()["env_runners"]["num_env_steps_sampled_lifetime"] == 40
+    assert counts(bus_of(other)) == (40, 4, 2)
     other.stop()
     assert not bus.closed
     algo.stop()
@@ -218,16 +255,33 @@ def test_remote_runners_each_have_a_bus(tmp_path, multi_agent):
         assert [lines[-1]["event"] for lines in remote] == ["episode_aborted"] * 2
 
 
+def on_the_old_stack(config):
+    config.api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
+    config.training(train_batch_size=20, model={"fcnet_hiddens": [4]})
+    return config.callbacks(bus_callback(recording_bus))
+
+
+def test_the_old_stacks_clock_with_complete_episodes_and_after_a_restore(tmp_path):
+    config = on_the_old_stack(ppo(Uneven, envs=2)).env_runners(batch_mode="complete_episodes")
+    algo = config.build_algo()
+    for _ in range(2):
+        steps = algo.train()["num_env_steps_sampled"]
+        assert bus_of(algo).clock.steps == steps
+    assert len(heard(bus_of(algo), ev.EpisodeStep)) > steps
+    algo.save(str(tmp_path))
+    algo.stop()
+    algo = Algorithm.from_checkpoint(str(tmp_path))
+    bus = bus_of(algo)
+    assert (bus.clock.steps, bus.clock.iterations) == (steps, 2)
+    assert len(heard(bus, ev.CheckpointLoaded)) == 1
+    assert algo.train()["num_env_steps_sampled"] == bus.clock.steps > steps
+    algo.stop()
+
+
 @pytest.mark.parametrize("multi_agent", [False, True])
 def test_the_old_stack(multi_agent):
-    config = (
-        (ppo(Relay) if multi_agent else ppo(envs=2))
-        .api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
-        .environment(clip_rewards=True)
-        .training(train_batch_size=20, model={"fcnet_hiddens": [4]})
-        .callbacks(bus_callback(recording_bus))
-    )
-    algo = config.build_algo()
+    config = on_the_old_stack(ppo(Relay) if multi_agent else ppo(envs=2))
+    algo = config.environment(clip_rewards=True).build_algo()
     bus = bus_of(algo)
     bus.subscribe(ev.LearnOnBatch, lambda event: event.result.update(mine=3.0))
     result = algo.train()
@@ -267,7 +321,7 @@ def test_mistakes_are_named(bus):
         bus_callback(bus)
     with pytest.raises(ValueError, match="history"):
         bus_callback(recording_bus, history=-1)
-    with pytest.raises(TypeError, match="to return a Bus, found None"):
+    with pytest.raises(TypeError, match="make_bus returns must be a Bus, found None"):
         SingleAgentEnvRunner(config=ppo().callbacks(bus_callback(lambda: None)))
     bus.add(Pipeline([]))
     with pytest.raises(ValueError, match="as_connector"):

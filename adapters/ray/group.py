@@ -17,22 +17,46 @@ from rlbus.adapters.ray.runner import Recipe, Runner
 from rlbus.connectors import Connector, ConnectorError, Pipeline
 from rlbus.events import Bus, EnvironmentCreated, EnvRunnersRecreated, Event, SampleEnd, SampleStart
 from rlbus.utils.checks import check_count, check_function, check_instance, check_number
+from rlbus.utils.types import Tree
 
 T = TypeVar("T")
-Factory = Callable[[], Any] | Callable[[Runner], Any]
+Factory = Callable[[], object] | Callable[[Runner], object]
 
 
 class RunnerGroup:
-    """Runners that each have a bus, an environment, a policy and a copy of the pipeline.
+    """Ray actors that each have a bus, an environment, a policy and a copy of the pipeline.
 
-    The factories run on each runner; one that requires an argument is given the `Runner`. To
-    `bus`, the group is one vector environment with the slots of all runners in order.
+    To `bus`, the group is one vector environment with the slots of all runners in order. The
+    factories run on each runner, and one that requires an argument is given the `Runner`.
 
-    `step_events` is `True` or the step event classes to relay. `history` is as for `wrap`.
-    A runner that dies, or takes over `timeout` seconds for a call, is replaced up to
-    `max_restarts` times. `runner_options` are Ray's actor options; each runner reserves one CPU
-    unless they say otherwise. Runners get 120 s to start, on a cluster that has room for them.
-    With `start_timeout` they get that long, and the cluster may grow meanwhile.
+    Args:
+        bus: The driver's bus, which hears the runners' episodes and counts their steps.
+        make_env: Builds a gymnasium environment, single or vector.
+        make_policy: Builds a callable from observations to actions, or to a `PolicyOutput`. It
+            may have `set_weights(weights)`, and `value(obs)` for the columns of values.
+        pipeline: The driver's pipeline, which gets the pooled statistics of the runners' copies.
+        num_runners: How many actors to start.
+        make_handlers: Builds a handler, or a list of them, for a runner's own bus.
+        seed: The source of every runner's seed. Without it, each run differs.
+        step_events: `True`, or the classes of the step events to relay to the driver.
+        history: How many steps back an episode's observations, actions and infos reach. `None`
+            keeps them all.
+        timeout: The seconds after which a runner that has not answered a call counts as lost.
+        max_restarts: How often each runner may be replaced after it has died or timed out.
+        start_timeout: The seconds that runners get to start, in which the cluster may grow.
+            Without it they get 120, on a cluster that has room for them already.
+        runner_options: Ray's actor options. A runner reserves one CPU unless they say otherwise.
+
+    Attributes:
+        num_runners: How many runners there are.
+        num_envs: The slots of all runners together.
+        observation_space: One slot's, as the policy sees it.
+        action_space: One slot's, as the policy acts in it.
+
+    Raises:
+        TypeError: A factory or the pipeline cannot be pickled, or an argument has the wrong type.
+        ValueError: A number is out of range, or `runner_options` has one that the group manages.
+        RunnerError: A factory raised, the runners' spaces differ, or they could not be started.
     """
 
     def __init__(
@@ -71,7 +95,7 @@ class RunnerGroup:
         )
         self._unwanted = _unwanted(step_events)
         self._bus, self._pipeline = bus, pipeline
-        self._members = [] if pipeline is None else list(pipeline.connectors())
+        self._members = [] if pipeline is None else pipeline.connectors()
         self._replies: dict[int, Reply] = {}  # those of the round under way
         self._replaced: list[int] = []  # the runners whose loss the bus has yet to hear of
         self._weights: Any = None
@@ -101,22 +125,27 @@ class RunnerGroup:
             self._stack = stack.pop_all()
         self._is_open = True
         self.num_envs = created.num_envs
-        """The slots of all runners together."""
         self.observation_space = created.policy_observation_space
-        """One slot's, as the policy sees it."""
         self.action_space = created.policy_action_space
-        """One slot's, as the policy acts in it."""
 
     @property
     def restarts(self) -> tuple[int, ...]:
         """How often each runner has been replaced."""
         return tuple(self._pool.restarts)
 
-    def sample(self, steps: int, weights: Any = None) -> list[dict[str, Any]]:
-        """Step each runner `steps` times, and return their time-major batches in order.
+    def sample(self, steps: int, weights: object = None) -> list[dict[str, Tree]]:
+        """Step each runner, and return their time-major batches in order.
 
-        `weights` go to `policy.set_weights` first; without them, the last ones stay. If a runner
-        raises, nothing of the round is counted, and the group closes.
+        Args:
+            steps: How often each runner steps its environment.
+            weights: Given to each `policy.set_weights` first. Without them, the last ones stay.
+
+        Raises:
+            RunnerError: A runner raised or was lost too often. Nothing of the round is counted,
+                and the group closes.
+            TypeError: The weights cannot be pickled, or the policy has no `set_weights`.
+            ConnectorError: The pipeline's members have changed since the group was built.
+            RuntimeError: The group is closed, or a round is under way.
         """
         self._check_open()
         self._refuse_within_round("sample")
@@ -146,7 +175,13 @@ class RunnerGroup:
     def foreach(self, fn: Callable[[Runner], T], *, repeat_on_restart: bool = False) -> list[T]:
         """Call `fn(runner)` on every runner, and return the results in order.
 
-        With `repeat_on_restart`, every later replacement runs it too, before it samples.
+        Args:
+            fn: Takes a `Runner`. It and its result must pickle.
+            repeat_on_restart: Makes every later replacement run it too, before it samples.
+
+        Raises:
+            RunnerError: `fn` raised on a runner. The group stays open.
+            RuntimeError: The group is closed.
         """
         self._check_open()
         packed, order = pack(check_function("fn", fn), "fn"), self._order()
@@ -167,7 +202,12 @@ class RunnerGroup:
         return values
 
     def close(self) -> None:
-        """Abort the open episodes, end the runners, and stop Ray if the group started it."""
+        """Abort the open episodes, end the runners, and stop Ray if the group started it.
+
+        Raises:
+            RunnerError: Closing a runner's environment or handlers raised.
+            RuntimeError: A round is under way.
+        """
         self._refuse_within_round("close")
         self._close(in_step=True)
 
@@ -226,7 +266,7 @@ class RunnerGroup:
 
     def _order(self) -> Order:
         pipeline = self._pipeline
-        if pipeline is not None and list(pipeline.connectors()) != self._members:
+        if pipeline is not None and pipeline.connectors() != self._members:
             raise ConnectorError(
                 "the pipeline was edited after the runners copied it; edit it before the group "
                 "is built"

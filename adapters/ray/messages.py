@@ -13,7 +13,13 @@ from rlbus.events import Bus, EpisodeEvent, Event, StepEvent, event_classes
 
 
 class RunnerError(RuntimeError):
-    """A runner raised, could not be started, or was lost too often. `runner` is its index."""
+    """A runner raised, could not be started, or was lost too often.
+
+    The message has the runner's traceback, and `__cause__` is its exception if that pickles.
+
+    Attributes:
+        runner: The runner's index, or `None` if no one runner is to blame.
+    """
 
     def __init__(self, message: str, runner: int | None = None) -> None:
         super().__init__(message)

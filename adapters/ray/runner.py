@@ -19,8 +19,17 @@ from rlbus.events import Bus, HandlerGroup, SampleEnd, SampleStart
 class Runner:
     """One runner's parts. `foreach` passes it, as does a factory that requires an argument.
 
-    The environment is made first, then the policy, then the handlers, and each is `None` until
-    it is made. `seed` differs for each runner and after each restart.
+    The environment is made first, then the policy, then the handlers. Each is `None` until then.
+
+    Attributes:
+        index: Its place in the group, from 0.
+        restarts: How often it has been replaced.
+        seed: The seed of its first reset. It differs for each runner and after each restart.
+        bus: Its own bus.
+        pipeline: Its copy of the group's pipeline, or `None`.
+        env: What `make_env` built, wrapped onto `bus`.
+        policy: What `make_policy` built.
+        handlers: A list of what `make_handlers` built.
     """
 
     def __init__(self, index: int, restarts: int, seed: int, pipeline: Pipeline | None) -> None:

@@ -23,18 +23,31 @@ from rlbus.utils.types import State
 def as_connector(
     pipeline: Pipeline, *, multi_agent: bool | None = None, rewrite_rewards: bool = False
 ) -> ConnectorV2:
-    """Return a connector that runs a copy of the pipeline. It must be first in RLlib's list.
+    """Return an RLlib connector that runs a copy of the pipeline. It must be first in RLlib's list.
 
     Call it inside the function that you give to `env_to_module_connector`. RLlib then pools the
     runners' statistics exactly and saves them, and `pipeline_of(algorithm)` returns the result.
-    `multi_agent` defaults to the config's. A pipeline that changes rewards needs
-    `rewrite_rewards`, since RLlib's own episode returns are then of the changed rewards.
+
+    Args:
+        pipeline: Connectors that work on observations and rewards.
+        multi_agent: Whether the spaces are dicts by agent. By default the config decides.
+        rewrite_rewards: Allows connectors that change rewards. RLlib's own episode returns are
+            then those of the changed rewards.
+
+    Raises:
+        TypeError: `pipeline` is no `Pipeline`.
+        ConnectorError: A member works on actions or trajectories, or changes rewards without
+            `rewrite_rewards`.
     """
     return PipelineConnector(pipeline, multi_agent, rewrite_rewards)
 
 
 def pipeline_of(algorithm: Algorithm) -> Pipeline:
-    """Return a frozen copy of the algorithm's pipeline, with the statistics pooled so far."""
+    """Return a frozen copy of the algorithm's pipeline, with the statistics pooled so far.
+
+    Raises:
+        ValueError: The algorithm has no `as_connector` among its env-to-module connectors.
+    """
     pieces: Any = algorithm.env_to_module_connector
     if algorithm.env_runner is not None:
         runner: Any = algorithm.env_runner
@@ -48,7 +61,7 @@ def pipeline_of(algorithm: Algorithm) -> Pipeline:
 
 
 class PipelineConnector(ConnectorV2):
-    """RLlib's checkpoints hold this class's name and module, so both must stay as they are."""
+    """RLlib's checkpoints hold this class's name, module and arguments, so those must stay."""
 
     def __init__(self, pipeline: Pipeline, multi_agent: bool | None, rewrite_rewards: bool) -> None:
         _check(pipeline, rewrite_rewards)

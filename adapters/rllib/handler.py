@@ -4,12 +4,14 @@ import difflib
 import functools
 import inspect
 from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any
 
 from rlbus.adapters.rllib.games import Games
 from rlbus.adapters.rllib.stand_ins import AgentEpisode, GameEpisode, StandIn
 from rlbus.events import EnvAction, EpisodeEvent, EvaluateEnd, Event, Priority, TrainResult
 from rlbus.utils.metrics import MetricsLogger
+from rlbus.utils.types import State
 
 _DRIVER = ("algorithm", "metrics_logger")
 _EPISODE = ("episode", "env_runner", "metrics_logger", "env", "rl_module", "env_index")
@@ -64,8 +66,7 @@ _Places = list[tuple[dict[Any, Any], Any]]
 class RLlibCallbacks:
     """Calls an RLlib-style callback's hooks, with RLlib's keyword arguments.
 
-    It takes the object, or a class or function that builds one, and has it as `.callback`. What
-    the hooks give to `metrics_logger` arrives in `TrainResult.result`, where RLlib puts it.
+    What the hooks give to `metrics_logger` arrives in `TrainResult.result`, where RLlib puts it.
 
     >>> from rlbus.events import Bus
     >>> class Old:
@@ -75,15 +76,26 @@ class RLlibCallbacks:
     >>> _ = bus.add(RLlibCallbacks(Old))
     >>> bus.emit(TrainResult(result={"loss": 0.5})).result
     {'loss': 0.5, 'twice': 1.0}
+
+    Args:
+        class_or_object: An `RLlibCallback`, any object with such hooks, or a class or function
+            that builds one.
+
+    Attributes:
+        callback: The callback object.
+
+    Raises:
+        TypeError: It has none of RLlib's hooks, or a hook is misspelt, is async, or requires an
+            argument that RLlib does not give.
     """
 
-    # After `Metrics`, whose figures callbacks read, and before the handlers that read theirs.
     priority: Mapping[type[Event], float] = {TrainResult: Priority.METRICS - 1}
+    """After `Metrics`, whose figures callbacks read, and before the handlers that read theirs."""
 
-    def __init__(self, class_or_object: Any) -> None:
-        builds = isinstance(class_or_object, type | functools.partial)
-        builds = builds or inspect.isfunction(class_or_object)
-        self.callback = class_or_object() if builds else class_or_object
+    def __init__(self, class_or_object: object) -> None:
+        self.callback: Any = class_or_object
+        if isinstance(class_or_object, type | functools.partial | FunctionType):
+            self.callback = class_or_object()
         self._hooks = _hooks_of(self.callback)
         self._loggers: dict[str | None, MetricsLogger] = {}  # by source; `None` is the algorithm's
         self._games = Games(self._call)
@@ -98,6 +110,7 @@ class RLlibCallbacks:
             self.on_env_action = self._hear_action
 
     def on_train_result(self, event: TrainResult) -> None:
+        """Add what the hooks have logged to the result, and call the callback's own hook."""
         result, is_train = event.result, event.source == "train"
         if result is self._result:  # a loop uses it again, and old figures would pass for new
             for branch, key in self._added:
@@ -113,11 +126,12 @@ class RLlibCallbacks:
         if is_train:
             self._added += _merge(result, self._logger(None).compile())
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Return the logged values. As in RLlib, the callback's own attributes are not saved."""
         return {"loggers": [[source, one.state_dict()] for source, one in self._loggers.items()]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take back the logged values that `state_dict` gave."""
         loggers = {}
         for source, saved in state["loggers"]:
             loggers[source] = MetricsLogger()

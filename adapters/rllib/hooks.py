@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import gymnasium
+from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
@@ -26,9 +27,18 @@ _OWNERS: dict[str, BusOwner] = {}
 def bus_callback(make_bus: Callable[[], Bus], *, history: int | None = 1) -> type[RLlibCallback]:
     """Return a class for `config.callbacks(...)` that emits RLlib's hooks as events.
 
-    `make_bus()` is called once in the driver and once in each remote runner, so Ray must be able
-    to pickle it. Stopping the algorithm ends the run and closes the buses. `history` is how many
-    steps back an episode's observations, actions and infos reach, and `None` keeps them all.
+    Stopping the algorithm ends the run and closes the buses.
+
+    Args:
+        make_bus: Builds a bus with its handlers. It is called once in the driver and once in each
+            remote runner, so Ray must be able to pickle it. Building the algorithm fails if it
+            gives a closed bus, or one with a pipeline on it.
+        history: How many steps back an episode's observations, actions and infos reach. `None`
+            keeps them all.
+
+    Raises:
+        TypeError: `make_bus` is no function.
+        ValueError: `history` is negative.
     """
     if not callable(make_bus):
         raise TypeError(
@@ -40,8 +50,12 @@ def bus_callback(make_bus: Callable[[], Bus], *, history: int | None = 1) -> typ
     return type("BusCallback", (_Hooks,), {**settings, "__module__": __name__})
 
 
-def bus_of(algorithm: Any) -> Bus:
-    """Return the driver's bus of an algorithm that was built with a `bus_callback`."""
+def bus_of(algorithm: Algorithm) -> Bus:
+    """Return the driver's bus of an algorithm that was built with a `bus_callback`.
+
+    Raises:
+        ValueError: The algorithm has no `bus_callback`, or several.
+    """
     callbacks = algorithm.callbacks
     listed = callbacks if isinstance(callbacks, list) else [callbacks]
     found = [callback for callback in listed if isinstance(callback, _Hooks)]

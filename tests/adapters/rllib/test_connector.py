@@ -224,7 +224,7 @@ def test_a_local_run_is_saved_and_served(tmp_path):
 
 
 def test_what_would_go_wrong_silently_is_refused():
-    with pytest.raises(TypeError, match="expected a Pipeline"):
+    with pytest.raises(TypeError, match="pipeline must be a Pipeline"):
         as_connector(MeanStdFilter())
     for member, why in [
         (ClipReward(sign=True), "rewrite_rewards"),

@@ -86,7 +86,7 @@ def measure(name, trace, repeats):
             start = time.process_time()
             inbox.deliver({index: pickle.loads(packed, buffers=buffers) for index in range(count)})
             seconds[count].append(time.process_time() - start)
-            inbox.raise_held()
+            inbox.held.raise_first()
     steps = sum(int((~reply.batch["first"]).sum()) for reply in replies)
     for count, (bus, pipeline, _) in drivers.items():
         assert bus.clock.steps == count * steps

@@ -65,7 +65,7 @@ class Link:
             raise reply.as_error(0)
         self.sizes.append(sum(map(len, reply.notes)))
         self.inbox.deliver({0: pickle.loads(pack(reply, "reply"))})
-        self.inbox.raise_held()
+        self.inbox.held.raise_first()
         return reply.batch
 
     def apply(self, fn):

@@ -3,11 +3,13 @@
 import difflib
 import functools
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any
 
 from rlbus.adapters.rllib.games import Games
+from rlbus.adapters.rllib.loggers import AlgorithmLogger, place_of
 from rlbus.adapters.rllib.stand_ins import AgentEpisode, GameEpisode, StandIn
 from rlbus.events import EnvAction, EpisodeEvent, EvaluateEnd, Event, Priority, TrainResult
 from rlbus.utils.metrics import MetricsLogger
@@ -97,7 +99,8 @@ class RLlibCallbacks:
         if isinstance(class_or_object, type | functools.partial | FunctionType):
             self.callback = class_or_object()
         self._hooks = _hooks_of(self.callback)
-        self._loggers: dict[str | None, MetricsLogger] = {}  # by source; `None` is the algorithm's
+        self._runners: dict[str, MetricsLogger] = defaultdict(MetricsLogger)  # by source
+        self._logger = AlgorithmLogger(self._runners)
         self._games = Games(self._call)
         self._result: dict[str, Any] | None = None
         self._added: _Places = []
@@ -117,26 +120,26 @@ class RLlibCallbacks:
                 branch.pop(key, None)
         self._result, self._added = result, []
         if is_train:
-            for source, logger in list(self._loggers.items()):
-                if source is not None:
-                    self._added += _merge(result, _placed(source, logger.compile()))
+            for source, logger in list(self._runners.items()):
+                self._added += _merge(result, _placed(source, logger.compile()))
         if "on_train_result" in self._hooks:
             self._added += _merge(result, _placed("train", _episode_figures(result)))
             self._call("on_train_result", event)
         if is_train:
-            self._added += _merge(result, self._logger(None).compile())
+            self._added += _merge(result, self._logger.compile())
 
     def state_dict(self) -> State:
         """Return the logged values. As in RLlib, the callback's own attributes are not saved."""
-        return {"loggers": [[source, one.state_dict()] for source, one in self._loggers.items()]}
+        loggers = [(None, self._logger), *self._runners.items()]
+        return {"loggers": [[source, one.state_dict()] for source, one in loggers]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back the logged values that `state_dict` gave."""
-        loggers = {}
+        runners: dict[str, MetricsLogger] = defaultdict(MetricsLogger)
+        logger = AlgorithmLogger(runners)
         for source, saved in state["loggers"]:
-            loggers[source] = MetricsLogger()
-            loggers[source].load_state_dict(saved)
-        self._loggers = loggers
+            (logger if source is None else runners[source]).load_state_dict(saved)
+        self._runners, self._logger = runners, logger
 
     def _named(self, hook: str, fn: Callable[[str, Any], None]) -> Callable[[Event], None]:
         def hear(event: Event) -> None:
@@ -160,7 +163,7 @@ class RLlibCallbacks:
             return
         method, names = self._hooks[hook]
         if isinstance(event, EvaluateEnd):
-            logged = self._loggers["eval"].peek() if "eval" in self._loggers else {}
+            logged = self._runners["eval"].peek()
             figures = {**_episode_figures(event.evaluation_metrics), **logged}
             _merge(event.evaluation_metrics, _placed("train", figures))
         arguments = {name: self._argument(name, hook, event) for name in names}
@@ -177,18 +180,13 @@ class RLlibCallbacks:
         if value is not None or name in _MAY_BE_NONE:
             return value
         if name == "metrics_logger":
-            return self._logger(None if "algorithm" in _HOOKS[hook] else event.source)
+            return self._logger if "algorithm" in _HOOKS[hook] else self._runners[event.source]
         if name == "prev_episode_chunks":
             return []  # the episode is whole
         if name in ("env_runner", "worker"):
             config = StandIn(f"{name}.config", in_evaluation=event.source == "eval")
             return StandIn(name, worker_index=event.runner or 0, config=config)
         return StandIn(name)
-
-    def _logger(self, source: str | None) -> MetricsLogger:
-        if source not in self._loggers:
-            self._loggers[source] = MetricsLogger()
-        return self._loggers[source]
 
 
 def _hooks_of(callback: Any) -> dict[str, tuple[Callable[..., Any], list[str]]]:
@@ -244,10 +242,9 @@ def _episode_figures(result: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def _placed(source: str, figures: dict[Any, Any]) -> dict[Any, Any]:
-    if not figures:
-        return {}
-    nested = {"env_runners": figures}
-    return nested if source == "train" else {"evaluation" if source == "eval" else source: nested}
+    for name in reversed(place_of(source)) if figures else ():
+        figures = {name: figures}
+    return figures
 
 
 def _merge(into: dict[Any, Any], figures: Mapping[Any, Any]) -> _Places:

@@ -9,6 +9,7 @@ from rlbus import events as ev
 from rlbus.adapters.gymnasium import wrap
 from rlbus.adapters.rllib import RLlibCallbacks
 from rlbus.handlers import Evaluate
+from support.rllib_callback import Tidy
 
 
 class Steps(gym.Env):
@@ -70,6 +71,33 @@ def test_logged_values_arrive_where_rllib_puts_them(bus):
     }
     assert seen == [{"env_runners", "evaluation"}]
     assert bus.emit(ev.TrainResult(result=result)).result["env_runners"] == {"ever": 4}
+
+
+def test_an_algorithms_hook_reaches_the_runners_keys(bus):
+    handler = RLlibCallbacks(Tidy)
+    bus.add(handler)
+    for episodes in (2, 3, 3):
+        for _ in range(episodes):
+            play(bus)
+        bus.emit(ev.TrainResult())
+    assert handler.callback.seen == list(Tidy.SEEN)
+
+
+def test_an_algorithms_hook_can_reset_everything(bus):
+    class Forget(Speed):
+        def on_train_result(self, *, metrics_logger, **kwargs):
+            metrics_logger.log_value("mine", 1)
+            assert ("evaluation", "env_runners", "return", "sum") in metrics_logger
+            with pytest.raises(KeyError):
+                metrics_logger.delete("env_runners", "absent")
+            metrics_logger.reset()
+
+    bus.add(RLlibCallbacks(Forget))
+    for _ in range(2):
+        play(bus)
+        play(bus, "eval")
+        result = bus.emit(ev.TrainResult()).result
+        assert result["env_runners"]["ever"] == 1 and "mine" not in result
 
 
 def test_logged_values_survive_a_restore(bus):

@@ -26,6 +26,7 @@ from support.rllib import (
     recording_bus,
     traced_bus,
 )
+from support.rllib_callback import Tidy
 
 REWARDS = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0]
 RELAY = {("a", "first", 6.0, 6), ("b", "rest", 20.0, 2), ("c", "rest", 400.0, 3)}
@@ -188,6 +189,14 @@ def test_a_local_ppo_from_start_to_stop(tmp_path):
     assert heard(bus, ev.AlgorithmEnd) == bus.heard[-1:] and bus.closed
     assert (bus.heard[-1].status, bus.heard[-1].reason) == ("stopped", "enough")
     assert_each_ends_once(bus)
+
+
+def test_rllibs_own_logger_gives_what_is_expected_of_the_stand_in():
+    algo = ppo().callbacks(type("Both", (Tidy, RLlibCallback), {})).build_algo()
+    for _ in range(3):
+        algo.train()
+    algo.stop()
+    assert algo.callbacks[0].seen == list(Tidy.SEEN)
 
 
 def test_a_local_multi_agent_ppo_and_its_crash():

@@ -303,7 +303,7 @@ class RunnerGroup:
                     self._inbox.deliver({i: a for i, a in answers.items() if isinstance(a, Reply)})
             finally:
                 for index in range(self.num_runners):
-                    self._inbox.abort(index)
+                    self._inbox.abort(index, closing=True)
         self._inbox.held.raise_first()
         for index, answer in answers.items():
             if in_step and isinstance(answer, Failure):

@@ -11,6 +11,9 @@ import ray.util
 
 from rlbus.events import Bus, EpisodeEvent, Event, StepEvent, event_classes
 
+Heard = dict[str, bool]
+"""The event classes that the driver hears, each with whether it needs them built."""
+
 
 class RunnerError(RuntimeError):
     """A runner raised, could not be started, or was lost too often.
@@ -31,7 +34,7 @@ class Order(NamedTuple):
 
     statistics: dict[str, Any]
     training: list[bool]
-    heard: frozenset[str]
+    heard: Heard
 
 
 class Update(NamedTuple):
@@ -51,7 +54,7 @@ class Note(NamedTuple):
     """An event, an update to an episode, or both."""
 
     key: str | None  # the event's class; a script's own class would otherwise travel whole
-    fields: dict[str, Any] | None  # if the event has more to say than its episode and slot
+    fields: dict[str, Any]
     update: Update | None
 
 
@@ -62,7 +65,7 @@ class Reply(NamedTuple):
     progress: Any  # the runner's steps and episodes: at its last reply, then before and after steps
     statistics: dict[str, Any]
     notes: list[bytes]  # pickled apart: loaded all at once, they keep the garbage collector busy
-    ticks: Any  # for each note, its row of `progress`
+    ticks: list[int]  # for each note, its row of `progress`
     stop_reason: str | None
 
 
@@ -98,14 +101,14 @@ def classes_by_key() -> dict[str, type[Event]]:
     return {key_of(cls): cls for named in event_classes().values() for cls in named}
 
 
-def heard_by(bus: Bus, unwanted: Container[type[Event]]) -> frozenset[str]:
+def heard_by(bus: Bus, unwanted: Container[type[Event]]) -> Heard:
     """Name what to relay: steps, episodes and the user's own events, if the driver hears them."""
-    return frozenset(
-        key
+    return {
+        key: bus.needs(cls)
         for key, cls in classes_by_key().items()
         if issubclass(cls, EpisodeEvent | StepEvent) or not key.startswith("rlbus.")
         if cls not in unwanted and bus.hears(cls)
-    )
+    }
 
 
 def pack(value: Any, name: str) -> bytes:

@@ -6,7 +6,7 @@ from typing import Any
 from attrs import Factory, define, fields
 
 from rlbus.adapters.ray.edits import edits_since
-from rlbus.adapters.ray.messages import Note, Update, key_of, pack
+from rlbus.adapters.ray.messages import Heard, Note, Update, key_of, pack
 from rlbus.events import (
     Bus,
     EnvAction,
@@ -17,6 +17,7 @@ from rlbus.events import (
     EpisodeCreated,
     EpisodeEnd,
     EpisodeEvent,
+    EpisodesEnded,
     EpisodeStart,
     EpisodeStep,
     Event,
@@ -24,9 +25,10 @@ from rlbus.events import (
     StepEvent,
     Subscription,
 )
+from rlbus.events.bus.hooks import passive
 
 STEP_EVENTS = (EnvReset, EnvAction, EnvStep, EpisodeStep)
-_BARE = (EpisodeCreated, EpisodeStart, EpisodeEnd, EpisodeAborted)  # an update says it all
+_LIFE = (EpisodeCreated, EpisodeStart, EpisodeEnd, EpisodeAborted)
 
 
 @define
@@ -42,42 +44,46 @@ class _Open:
 
 
 class Outbox:
+    """Makes the runner build only what the driver needs, and relays whatever else it hears too."""
+
     def __init__(self, bus: Bus, history: int | None) -> None:
         self._bus, self._history = bus, history
-        self._heard: frozenset[str] = frozenset()
+        self._heard: Heard = {}
         self._notes: list[bytes] = []
         self._times: list[int] = []
         self._open: dict[Episode, _Open] = {}
-        self._steps: list[Subscription] = []
-        bus.subscribe(EpisodeCreated, self._created, math.inf, "train")
-        bus.subscribe(EpisodeStart, self._started, math.inf, "train")
+        self._subscriptions: list[Subscription] = []
+        for cls in (*_LIFE, EpisodeStep):
+            bus.subscribe(cls, self._meet, math.inf, "train")
         # Last, so that the runner's handlers have had their say.
         bus.subscribe(Event, self._note, -math.inf, "train", exclude=(StepEvent, EpisodeStep))
 
-    def listen_for(self, heard: frozenset[str]) -> None:
-        """Take the names of the classes that the driver hears. Unheard steps are never built."""
+    def listen_for(self, heard: Heard) -> None:
+        """Take what the driver hears."""
         if heard == self._heard:
             return
         self._heard = heard
-        for subscription in self._steps:
+        for subscription in self._subscriptions:
             subscription.cancel()
-        # Just before the tracker, so that a step comes before the episode events that it causes.
-        order = {StepEvent: Priority.TRACK + 0.5, EpisodeStep: -math.inf}
-        self._steps = [
-            self._bus.subscribe(cls, self._note, order, "train")
-            for cls in STEP_EVENTS
-            if key_of(cls) in heard
-        ]
+        needed = [cls for cls in (*_LIFE, EpisodeStep) if heard.get(key_of(cls))]
+        if EpisodeAborted in needed:  # to abort a lost runner's episodes, it must know them all
+            needed.append(EpisodeCreated)
+        self._subscriptions = [self._bus.subscribe(cls, _need, source="train") for cls in needed]
+        for cls in (*STEP_EVENTS, EpisodesEnded):
+            if key_of(cls) in heard:
+                # Just before the tracker, a step comes before the episode events that it causes.
+                order = -math.inf if cls in (EpisodeStep, EpisodesEnded) else Priority.TRACK + 0.5
+                self._subscriptions.append(self._bus.subscribe(cls, self._note, order, "train"))
 
     def take(self) -> tuple[list[bytes], list[int]]:
         """Return the notes so far, each with the clock's steps at the time.
 
         The last ones bring up to date the open episodes that the driver holds, or may abort.
         """
-        hears_aborts = key_of(EpisodeAborted) in self._heard
+        needs_aborts = self._heard.get(key_of(EpisodeAborted))
         for entry in self._open.values():
-            if entry.is_known or hears_aborts:
-                self._post(Note(None, None, self._update(entry, is_last=False)), "an episode")
+            if entry.is_known or needs_aborts:
+                self._post(Note(None, {}, self._update(entry, is_last=False)), "an episode")
         taken, self._notes, self._times = (self._notes, self._times), [], []
         return taken
 
@@ -85,12 +91,16 @@ class Outbox:
         self._notes.append(pack(note, f"a value in {name}, such as an info or a field,"))
         self._times.append(self._bus.clock.steps)
 
-    def _created(self, event: EpisodeCreated) -> None:
-        self._open[event.episode] = _Open(event.episode, event.env_index)
+    @passive
+    def _meet(self, event: EpisodeEvent) -> None:
+        """Any event may be an episode's first. One with no `env` is not the tracker's."""
+        if event.env is not None:
+            if event.episode not in self._open:
+                self._open[event.episode] = _Open(event.episode, event.env_index)
+            if type(event) is not EpisodeCreated and type(event) is not EpisodeAborted:
+                self._open[event.episode].started = True
 
-    def _started(self, event: EpisodeStart) -> None:
-        self._open[event.episode].started = True
-
+    @passive
     def _note(self, event: Event) -> None:
         cls = type(event)
         key, update = key_of(cls), None
@@ -102,11 +112,21 @@ class Outbox:
             if heard or (is_last and entry.is_known):
                 update = self._update(entry, is_last)
         if heard:
-            is_bare = update is not None and cls in _BARE
-            found = None if is_bare else _fields(event, with_episode=update is None)
-            self._post(Note(key, found, update), cls.__name__)
+            self._post(Note(key, self._fields(event, update), update), cls.__name__)
         elif update is not None:
-            self._post(Note(None, None, update), "an episode")
+            self._post(Note(None, {}, update), "an episode")
+
+    def _fields(self, event: Event, update: Update | None) -> dict[str, Any]:
+        found = {field.name: getattr(event, field.name) for field in fields(type(event))}
+        found.update(getattr(event, "__dict__", {}))
+        if isinstance(event, EpisodeEvent):
+            found.update(env=None, episode=event.episode if update is None else None)
+        # Each tells of the other's coming, which must hold on the driver.
+        if isinstance(event, EpisodeEnd):
+            found["in_batch"] &= key_of(EpisodesEnded) in self._heard
+        elif isinstance(event, EpisodesEnded):
+            found["announced"] &= key_of(EpisodeEnd) in self._heard
+        return found
 
     def _update(self, entry: _Open, is_last: bool) -> Update:
         episode, totals = entry.episode, None
@@ -130,9 +150,5 @@ class Outbox:
         return Update(episode.id_, entry.slot, is_last, *ends, totals, items, edits)
 
 
-def _fields(event: Event, *, with_episode: bool) -> dict[str, Any]:
-    found = {field.name: getattr(event, field.name) for field in fields(type(event))}
-    found.update(getattr(event, "__dict__", {}))
-    if isinstance(event, EpisodeEvent):
-        found.update(env=None, episode=event.episode if with_episode else None)
-    return found
+def _need(event: Event) -> None:
+    """A subscriber that is there to have the event built."""

@@ -6,7 +6,7 @@ from typing import Any
 import ray
 
 from rlbus.adapters.ray.cluster import check_room, free_resources, needs_of, outcomes
-from rlbus.adapters.ray.messages import Failure, Order, RunnerError
+from rlbus.adapters.ray.messages import Failure, Heard, Order, RunnerError
 from rlbus.adapters.ray.runner import Description, Recipe, Worker
 
 _START_TIMEOUT = 120.0
@@ -71,7 +71,7 @@ class Pool:
                     index,
                 )
 
-    def finish(self, heard: frozenset[str]) -> dict[int, Any]:
+    def finish(self, heard: Heard) -> dict[int, Any]:
         """Let the idle runners close their environments and handlers, and return their answers."""
         if not ray.is_initialized():
             return {}

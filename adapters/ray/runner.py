@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlbus.adapters.gymnasium import BusEnv, wrap
-from rlbus.adapters.ray.messages import Failure, Order, Reply, pack, unpack
+from rlbus.adapters.ray.messages import Failure, Heard, Order, Reply, pack, unpack
 from rlbus.adapters.ray.outbox import Outbox
 from rlbus.adapters.rollout import Rollout
 from rlbus.connectors import Pipeline
@@ -103,7 +103,7 @@ class Worker:
         except Exception as error:
             return Failure.of(error)
 
-    def close(self, heard: frozenset[str]) -> Reply | Failure:
+    def close(self, heard: Heard) -> Reply | Failure:
         try:
             self._outbox.listen_for(heard)
             self._stack.close()
@@ -158,7 +158,8 @@ class Worker:
         counts = np.array([before, *progress, self._counted])
         reason, bus.stop_reason = bus.stop_reason, None  # a request is passed on once
         notes, times = self._outbox.take()
-        return Reply(batch, counts, statistics, notes, counts[:, 0].searchsorted(times), reason)
+        ticks = counts[:, 0].searchsorted(times).tolist()
+        return Reply(batch, counts, statistics, notes, ticks, reason)
 
     def _fail(self, error: Exception) -> Failure:
         """End the runner's own run as failed, so that its handlers can record why."""

@@ -57,7 +57,7 @@ class Link:
         self.inbox = Inbox(bus, None, [found.slots], history)
 
     def order(self, heard):
-        return Order({}, self.training, frozenset(map(key_of, heard)))
+        return Order({}, self.training, dict.fromkeys(map(key_of, heard), True))
 
     def sample(self, steps, heard=()):
         reply = self.worker.sample(self.order(heard), None, steps)

@@ -43,3 +43,9 @@ def test_no_files_import_each_other_in_a_circle():
 def test_no_folder_is_crowded():
     sizes = Counter(path.parent for path in SOURCES if path.name != "__init__.py")
     assert {folder: size for folder, size in sizes.items() if size > 16} == {}
+
+
+def test_few_places_reach_into_private_attributes():
+    text = "".join(path.read_text() for path in SOURCES)
+    assert text.count("SLF001") <= 40
+    assert "ruff: noqa" not in text  # which would exempt a whole file

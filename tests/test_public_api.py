@@ -4,6 +4,7 @@ import ast
 import enum
 import importlib
 import inspect
+import pkgutil
 import re
 from pathlib import Path
 
@@ -125,6 +126,18 @@ def test_every_released_name_still_works(released):
         if name not in present or not still_works(old, present[name])
     ]
     assert broken == []
+
+
+@pytest.mark.slow
+def test_every_public_name_says_what_it_does():
+    found = {name: pkgutil.resolve_name(name) for name, _ in map(split, today())}
+    silent = [
+        name
+        for name, value in found.items()
+        if inspect.isclass(value) or inspect.isroutine(value) or isinstance(value, property)
+        if not (value.__doc__ if inspect.isclass(value) else inspect.getdoc(value))
+    ]
+    assert silent == []
 
 
 if __name__ == "__main__":

@@ -6,9 +6,11 @@ from rlbus.handlers.callback import Callback, MultiCallback, Recorder, make_call
 from rlbus.handlers.checkpoint import Checkpoint
 from rlbus.handlers.evaluate import Evaluate
 from rlbus.handlers.loggers.flight_recorder import FlightRecorder
+from rlbus.handlers.loggers.mlflow import MLflow
 from rlbus.handlers.loggers.progress import Progress
 from rlbus.handlers.loggers.tensorboard import TensorBoard
 from rlbus.handlers.loggers.trace import Trace
+from rlbus.handlers.loggers.wandb import WandB
 from rlbus.handlers.metrics import Metrics
 from rlbus.handlers.pruning import OptunaPrune
 from rlbus.handlers.schedule import ApplySchedule
@@ -23,6 +25,7 @@ __all__ = [
     "EarlyStop",
     "Evaluate",
     "FlightRecorder",
+    "MLflow",
     "Metrics",
     "MultiCallback",
     "OptunaPrune",
@@ -33,5 +36,6 @@ __all__ = [
     "StopOnSignal",
     "TensorBoard",
     "Trace",
+    "WandB",
     "make_callback",
 ]

@@ -1,13 +1,15 @@
 """The figures that a line holds: an episode's return, a result's numbers, a span of work."""
 
+import re
 from typing import Any
 
 from rlbus.traces.format.encoding import decoded_data
 from rlbus.traces.format.reading import Line
-from rlbus.utils.trees import flat_items
+from rlbus.utils.trees import flat_items, is_container, map_leaves
 
 PHASES = ("sampling", "learning", "evaluating")
 
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=[>;,])")
 _PHASE_OF = {
     "sample_start": "sampling",
     "sample_end": "sampling",
@@ -47,6 +49,16 @@ def flatten(value: Any) -> dict[str, Any]:
             name += "'"
         flat[name] = leaf
     return flat
+
+
+def settings_of(config: Any) -> dict[str, Any]:
+    """Flatten a config. Objects' addresses are left out, or no two processes would agree."""
+    config = map_leaves(
+        lambda leaf: _ADDRESS.sub("", leaf) if isinstance(leaf, str) else leaf,
+        config,
+        branch=is_container,
+    )
+    return flatten(config if isinstance(config, dict) else {"config": config})
 
 
 class Spans:

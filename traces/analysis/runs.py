@@ -1,7 +1,6 @@
 """The runs of a trace: legs joined across resumes, without the work that a resume undid."""
 
 import math
-import re
 import warnings
 from array import array
 from collections.abc import Iterable, Iterator
@@ -11,11 +10,10 @@ import numpy as np
 from attrs import Factory, define
 from numpy.typing import NDArray
 
-from rlbus.traces.analysis.figures import flatten
+from rlbus.traces.analysis.figures import settings_of
 from rlbus.traces.analysis.legs import Leg, Reading, read_legs
 from rlbus.traces.format.finding import Paths, find_traces
 from rlbus.traces.format.reading import Line, Reader, TraceWarning
-from rlbus.utils.trees import is_container, map_leaves
 
 Rows = NDArray[np.float64]
 
@@ -23,7 +21,6 @@ Rows = NDArray[np.float64]
 _NEVER_UNDONE = frozenset(
     {"algorithm_init", "algorithm_end", "checkpoint_loaded", "environment_created"}
 )
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=[>;,])")
 
 
 @define(eq=False)
@@ -61,7 +58,7 @@ class Run:
     def configs(self) -> list[tuple[int, dict[str, Any]]]:
         """Return each config that it was started with, after the step at which it was."""
         return [
-            (leg.start[0], _settings(leg.config)) for leg in self.legs if leg.config is not None
+            (leg.start[0], settings_of(leg.config)) for leg in self.legs if leg.config is not None
         ]
 
     def kept(self, table: str, width: int, key: str | None = None) -> Rows:
@@ -72,16 +69,6 @@ class Run:
             rows = rows_of(found if key is None else found.get(key), width)
             parts.append(rows[: np.searchsorted(rows[:, 0], leg.kept_until, "right")])
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-
-def _settings(config: Any) -> dict[str, Any]:
-    """An object's address is left out of its text, or no two processes would have one config."""
-    config = map_leaves(
-        lambda leaf: _ADDRESS.sub("", leaf) if isinstance(leaf, str) else leaf,
-        config,
-        branch=is_container,
-    )
-    return flatten(config if isinstance(config, dict) else {"config": config})
 
 
 def rows_of(table: "array[float] | None", width: int) -> Rows:
@@ -95,9 +82,10 @@ def read_all(paths: Paths, *, results: bool = False, skip_bad: bool = False) -> 
 
 def runs_in(readers: Iterable[Reader], *, results: bool = False) -> list[Run]:
     runs = [run for reader in readers for run in read_runs(reader, results=results)]
-    seen: dict[tuple[str | None, str | None], Run] = {}
+    seen: dict[tuple[str | None, ...], Run] = {}
     for run in runs:
-        first = seen.setdefault((run.id, run.name), run)
+        # Seeds that all start from one checkpoint share its id.
+        first = seen.setdefault((run.id, run.name, repr(run.config.get("seed"))), run)
         if run.id is not None and first.reader is not run.reader:
             warnings.warn(
                 f"{first.trace} and {run.trace} hold parts or copies of one run, which count "

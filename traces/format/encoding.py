@@ -84,6 +84,11 @@ def decoded_data(line: Mapping[str, Any]) -> dict[str, Any]:
     return cast(dict[str, Any], _restored(line["data"], "data", places) if places else line["data"])
 
 
+def as_plain(value: Any) -> Any:
+    """Return any value as the plain data that a trace would give back."""
+    return decoded_data(orjson.loads(encode({"data": {"value": value}}))).get("value")
+
+
 def keys_to(line: Mapping[str, Any], place: str) -> list[str]:
     """Return the keys that lead to a place in `non_finite`, or to the array that holds it."""
     keys, node = [], dict(line)

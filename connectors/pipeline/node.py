@@ -1,6 +1,6 @@
 """A pipeline's place in a tree of pipelines, and the ways to look through that tree."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
@@ -9,7 +9,7 @@ from rlbus.connectors.errors import ConnectorError
 from rlbus.connectors.pipeline.routing import Router
 from rlbus.connectors.state.parts import find_parts
 from rlbus.connectors.state.statistics import RunningStats
-from rlbus.events import StreamHandler, event_name, hooks_of
+from rlbus.events import EnvStep, StreamHandler, event_name, hooks_of
 
 if TYPE_CHECKING:
     from rlbus.connectors.pipeline.plan import Plan
@@ -28,9 +28,10 @@ class Node:
         self.outer_action_space: Any = None  # the policy's, if this is inside another pipeline
         self.plan: Plan | None = None
         self.served: ServedEpisodes | None = None
+        self.taps: dict[int, Callable[[EnvStep], object]] = {}  # by the id of a member
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "parents": None, "plan": None}
+        return {**vars(self), "parents": None, "plan": None, "taps": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, parents=WeakSet())
@@ -106,6 +107,17 @@ def hold(pipeline: Branch, members: Iterable[Connector]) -> None:
     for member in node.members:
         if isinstance(member, Branch):
             node_of(member).parents.add(pipeline)
+
+
+def tap_before(
+    pipeline: Branch, connector: Connector, fn: Callable[[EnvStep], object] | None
+) -> None:
+    """Show `fn` each step as it reaches this connector, at any depth. `None` ends that."""
+    for node in (node_of(one) for one in walk(pipeline) if isinstance(one, Branch)):
+        if any(member is connector for member in node.members):
+            node.taps.pop(id(connector), None)
+            node.taps |= {} if fn is None else {id(connector): fn}
+            node.plan = None
 
 
 def checked_members(pipeline: Branch, connectors: Iterable[Any]) -> tuple[Connector, ...]:

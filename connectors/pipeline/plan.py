@@ -24,7 +24,7 @@ class Plan:
 
     def __init__(self, pipeline: Branch) -> None:
         router, members = node_of(pipeline).router, node_of(pipeline).members
-        self.steps = _step_calls(members)
+        self.steps = _step_calls(members, node_of(pipeline).taps)
         self.actions = [_action_call(one) for one in members if one.hears("on_env_action")]
         if router is not None:
             self.steps = [(None, partial(router.run_step, members))]
@@ -53,7 +53,9 @@ class Plan:
             raise
 
 
-def _step_calls(members: tuple[Connector, ...]) -> list[tuple[Layout | None, Call]]:
+def _step_calls(
+    members: tuple[Connector, ...], taps: dict[int, Call]
+) -> list[tuple[Layout | None, Call]]:
     """Pair each call with the layout to check before it, where observations are not known to fit.
 
     A user's connector is checked after it has run, and the library's own give what they declare.
@@ -61,6 +63,8 @@ def _step_calls(members: tuple[Connector, ...]) -> list[tuple[Layout | None, Cal
     calls: list[tuple[Layout | None, Call]] = []
     fits = False
     for member in members:
+        if id(member) in taps:
+            calls.append((None, taps[id(member)]))
         if not member.hears("on_env_step"):
             continue
         call = member.on_env_step if is_stock(member) else _checked_step(member)

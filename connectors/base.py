@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -10,6 +11,7 @@ from rlbus.connectors.state.history import History
 from rlbus.connectors.state.parts import find_parts
 from rlbus.connectors.state.statistics import Moments, RunningStats
 from rlbus.events import Bus, EnvAction, EnvStep, PostprocessTrajectory
+from rlbus.utils.types import Space, State
 
 HOOKS = ("on_env_step", "on_env_action", "on_postprocess_trajectory")
 
@@ -18,9 +20,9 @@ class Connector:
     """Transforms steps, actions or trajectories. Override only what you need.
 
     A hook assigns new arrays to the event's fields; it never writes into the ones it was given.
-    Keep per-slot values in a `History` attribute and statistics in a `RunningStats` attribute,
-    and the rest is done for you. Other state goes through `state_dict`, with whatever is per slot
-    under the key `"slots"`.
+    Keep per-slot values in a `History` and statistics in a `RunningStats`, as attributes or inside
+    containers, and the rest is done for you. Other state goes through `state_dict`, with whatever
+    is per slot under the key `"slots"`.
     """
 
     observation_space: Any = None
@@ -33,9 +35,13 @@ class Connector:
     """The observation and action spaces on the environment's side, once a pipeline set it up."""
     needs_spaces: ClassVar[bool] = True
     """False lets it run before `setup`, and among agents whose spaces differ."""
-    replay_needs: tuple[str, ...] = ()
-    """Which of `"actions"`, `"rewards"` and `"extras"` its observations depend on."""
+    binding_settings: ClassVar[tuple[str, ...]] = ()
+    """The attributes that decide what its own statistics, or a later connector's, are of.
 
+    A saved state is refused if it was made with other values of these.
+    """
+
+    _keep_tensors = False
     _training = True
 
     @property
@@ -48,6 +54,15 @@ class Connector:
         self._training = training
 
     @property
+    def keep_tensors(self) -> bool:
+        """Whether tensors reach it, and are to come out as tensors. Its pipeline sets this."""
+        return self._keep_tensors
+
+    @keep_tensors.setter
+    def keep_tensors(self, keep: bool) -> None:
+        self._keep_tensors = keep
+
+    @property
     def name(self) -> str:
         """The name that its class is registered under, or else the class's own."""
         return str(vars(type(self)).get("_registered_as", type(self).__name__))
@@ -57,7 +72,12 @@ class Connector:
         """How many earlier steps one output depends on."""
         return max((part.depth - 1 for part in find_parts(self, History).values()), default=0)
 
-    def setup(self, observation_space: Any, action_space: Any) -> Self:
+    @property
+    def replay_needs(self) -> tuple[str, ...]:
+        """Which of `"actions"`, `"rewards"` and `"extras"` its observations depend on."""
+        return ()
+
+    def setup(self, observation_space: Space, action_space: Space) -> Self:
         """Take one slot's spaces as they are on the environment's side, and declare its own."""
         self.observation_space, self.action_space = observation_space, action_space
         return self
@@ -96,7 +116,7 @@ class Connector:
         """Undo `config`."""
         return cls(**config)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Return everything that it has learnt or remembers, as plain data and arrays."""
         state: dict[str, Any] = {}
         if stats := find_parts(self, RunningStats):
@@ -106,15 +126,29 @@ class Connector:
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take back what `state_dict` gave.
+
+        Raises:
+            ConnectorError: Its statistics or its history are of another shape.
+        """
         for name, stats in find_parts(self, RunningStats).items():
-            saved = state["statistics"][name]
-            check_width(self, stats, Moments.from_data(saved, self.name))
-            stats.load_state_dict(saved, self.name)
+            if (saved := self._saved(state, "statistics", name)) is not None:
+                check_width(self, stats, Moments.from_data(saved, self.name))
+                stats.load_state_dict(saved, self.name)
         for name, history in find_parts(self, History).items():
-            history.load_state_dict(state["slots"][name])
+            if (saved := self._saved(state, "slots", name)) is not None:
+                history.load_state_dict(saved)
 
     def attach(self, bus: Bus) -> None:
+        """Raise `TypeError`: a connector joins a bus in a pipeline."""
         raise TypeError(f"a connector joins a bus in a pipeline: Pipeline([{self.name}(...)])")
+
+    def _saved(self, state: Mapping[str, Any], kind: str, name: str) -> Any:
+        if name.isidentifier() or name in state.get(kind, ()):
+            return state[kind][name]
+        # Version 0.1 saved only what was an attribute itself.
+        warnings.warn(f"{self.name}: the state has no {name}, so that stays as it is", stacklevel=2)
+        return None
 
     def __repr__(self) -> str:
         try:

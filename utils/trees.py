@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rlbus.utils import arrays
-from rlbus.utils.types import Tree
+from rlbus.utils.types import Array, Tree
 
 Rule = Callable[[Any], bool]
 Path = tuple[Any, ...]
@@ -115,6 +115,13 @@ def _copied(leaf: Any) -> Any:
             if item is not None:
                 twin[np.unravel_index(index, leaf.shape)] = copy_arrays(item)
     return twin
+
+
+def tensor_in(tree: Tree) -> Array:
+    """Return the first tensor, which tells a batch's library and device, or `None`."""
+    if arrays.is_array(tree):
+        return None if isinstance(tree, np.ndarray) else tree
+    return next(filter(arrays.is_tensor, leaves(tree)), None)
 
 
 def count_rows(batch: Tree) -> int:

@@ -1,24 +1,53 @@
 """Deriving one space from another, and writing spaces as plain data."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
 from rlbus.connectors.errors import ConnectorError
-from rlbus.connectors.spaces.layout import bounds
+from rlbus.connectors.spaces.layout import ARRAY_SPACES, Layout, bounds
 
 MAX_VALUES = 2**26
 """The most values that a connector makes of one observation."""
 
 
-def check_size(who: str, values: int) -> None:
+MAX_BYTES, MAX_GROWTH = 2**27, 32
+"""A whole pipeline makes at most this many bytes of one observation, plus this many times its own."""
+
+_ROOM: ContextVar[list[int] | None] = ContextVar("rlbus_room", default=None)  # the limit, and used
+
+
+@contextmanager
+def sized_together(space: Any) -> Iterator[None]:
+    """Hold all that the block makes of this observation space to one limit."""
+    given = space.values() if isinstance(space, dict) else [space]
+    leaves = [leaf for one in given for leaf in Layout(one, "Pipeline: obs").leaves]
+    size = sum(bounds(leaf)[0].nbytes for leaf in leaves if isinstance(leaf, ARRAY_SPACES))
+    token = _ROOM.set([MAX_BYTES + MAX_GROWTH * size, 0])
+    try:
+        yield
+    finally:
+        _ROOM.reset(token)
+
+
+def check_size(who: str, values: int, itemsize: int = 4) -> None:
+    """Call this before making a space, so that a small file cannot take gigabytes."""
     if values > MAX_VALUES:
         raise ConnectorError(
             f"{who}: one observation would hold {values:,} values, past the limit of {MAX_VALUES:,}"
         )
+    if (room := _ROOM.get()) is not None:
+        room[1] += values * itemsize
+        if room[1] > room[0]:
+            raise ConnectorError(
+                f"{who}: the pipeline would make {room[1]:,} bytes of one observation, past the "
+                f"limit of {room[0]:,}"
+            )
 
 
 def one_space(space: Any, who: str) -> Any:
@@ -64,7 +93,7 @@ def with_zero(leaf: Any) -> Space[Any]:
 
 def repeated(who: str, leaf: Any, count: int, axis: int | None) -> Space[Any]:
     """Return the space of `count` values joined on `axis`, or on a new first axis for `None`."""
-    check_size(who, count * max(math.prod(leaf.shape), 1))
+    check_size(who, count * max(math.prod(leaf.shape), 1), leaf.dtype.itemsize)
 
     def repeat(bound: Any) -> Any:
         if axis is None:
@@ -84,7 +113,10 @@ def space_to_data(space: Any) -> Any:
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "spaces": [space_to_data(sub) for sub in space.spaces]}
     if isinstance(space, spaces.Box):
-        return {"type": "Box", "low": space.low.copy(), "high": space.high.copy()}
+        data = {"type": "Box", "low": space.low.copy(), "high": space.high.copy()}
+        if space.low.dtype.kind in "iu":  # an integer cannot say that its bound is infinite
+            data["bounded"] = [np.array(space.bounded_below), np.array(space.bounded_above)]
+        return data
     if isinstance(space, spaces.Discrete):
         dtype = np.dtype(space.dtype).name
         return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": dtype}
@@ -113,7 +145,7 @@ def space_from_data(data: Mapping[str, Any] | None) -> Any:
         case "Tuple":
             return spaces.Tuple([space_from_data(sub) for sub in data["spaces"]])
         case "Box":
-            return spaces.Box(data["low"], data["high"], dtype=data["low"].dtype)
+            return _box_from_data(data)
         case "Discrete":
             return spaces.Discrete(data["n"], start=data["start"], dtype=data["dtype"])
         case "MultiDiscrete":
@@ -125,6 +157,18 @@ def space_from_data(data: Mapping[str, Any] | None) -> Any:
             return spaces.Text(data["max_length"], min_length=least, charset=charset)
         case unknown:
             raise ConnectorError(f"expected a known type of space, found {unknown!r}")
+
+
+def _box_from_data(data: Mapping[str, Any]) -> spaces.Box:
+    box = spaces.Box(data["low"], data["high"], dtype=data["low"].dtype)
+    if "bounded" in data:
+        below, above = (np.broadcast_to(flags, box.shape) for flags in data["bounded"])
+        box.bounded_below, box.bounded_above = below.astype(bool), above.astype(bool)
+    elif box.low.dtype.kind == "i" and box.low.itemsize >= 4:
+        # Version 0.1 wrote an infinite bound as the dtype's last value, which no real bound is.
+        limits = np.iinfo(box.low.dtype)
+        box.bounded_below, box.bounded_above = box.low > limits.min, box.high < limits.max
+    return box
 
 
 def brief(space: Any) -> str:

@@ -8,9 +8,10 @@ from gymnasium import Space, spaces
 from numpy.typing import NDArray
 
 from rlbus.connectors.errors import ConnectorError
+from rlbus.connectors.state.verdicts import refuse_where
 from rlbus.events import EnvAction
 from rlbus.utils import arrays
-from rlbus.utils.trees import is_state, map_leaves
+from rlbus.utils.trees import is_state, map_leaves, tensor_in
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -22,14 +23,14 @@ def to_numpy(value: Any) -> NDArray[Any]:
     return array.astype(np.float32) if is_bfloat16 else array
 
 
-def add_row_axis(value: Any) -> Any:
+def as_array(value: Any, keep_tensors: bool) -> Any:
+    """Do `to_numpy`, or if tensors are kept, only take one out of its autograd graph."""
+    return arrays.detach(value) if keep_tensors and arrays.is_tensor(value) else to_numpy(value)
+
+
+def add_row_axis(value: Any, keep_tensors: bool = False) -> Any:
     """Make a batch of one from a value that has no space, such as a policy's extras."""
-    return map_leaves(lambda leaf: to_numpy(leaf)[None], value, branch=is_state)
-
-
-def is_list_of_arrays(value: Any) -> bool:
-    """Tell a list that stands for a tuple, as recurrent states often do, from a list of numbers."""
-    return isinstance(value, list) and is_state(value)
+    return map_leaves(lambda leaf: as_array(leaf, keep_tensors)[None, ...], value, branch=is_state)
 
 
 def action_rows(event: EnvAction) -> int | None:
@@ -55,7 +56,8 @@ def _walk(space: Space[Any], path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any,
 class Layout:
     """The leaves of a space: Dict keys sorted, Tuples in order.
 
-    `what` begins every error, as in `"FrameStack: obs"`.
+    `what` begins every error, as in `"FrameStack: obs"`. Tensors become NumPy arrays, unless a
+    method is told to `keep` them.
     """
 
     def __init__(self, space: Space[Any], what: str) -> None:
@@ -72,9 +74,9 @@ class Layout:
     def name(self, index: int) -> str:
         return self._at(self.paths[index])
 
-    def require_arrays(self) -> "Layout":
+    def require_arrays(self, places: Sequence[int] | None = None) -> "Layout":
         for index, leaf in enumerate(self.leaves):
-            if not isinstance(leaf, ARRAY_SPACES):
+            if not isinstance(leaf, ARRAY_SPACES) and (places is None or index in places):
                 raise ConnectorError(
                     f"{self.name(index)}: expected Box, Discrete, MultiDiscrete or MultiBinary, "
                     f"found {leaf}"
@@ -94,7 +96,7 @@ class Layout:
         space: Space[Any] = _join(self.space, iter(leaves), spaces.Dict, spaces.Tuple)
         return space
 
-    def fit(self, batch: Any, rows: int) -> Any:
+    def fit(self, batch: Any, rows: int, keep: bool = False) -> Any:
         """Return the batch as arrays of the space's dtypes, or raise if that would change it."""
         if (
             type(batch) is np.ndarray
@@ -103,45 +105,54 @@ class Layout:
             and batch.shape[:1] == (rows,)
         ):
             return batch
-        leaves = self.arrays(batch, rows)
+        leaves = self.arrays(batch, rows, keep)
         return self.join([self._cast(index, leaf) for index, leaf in enumerate(leaves)])
 
-    def arrays(self, batch: Any, rows: int | None) -> list[Any]:
+    def arrays(self, batch: Any, rows: int | None, keep: bool = False) -> list[Any]:
         """Return the leaves as numeric arrays of the right shapes, in their own dtypes."""
         leaves = self.split(batch)
         for index, space in enumerate(self.leaves):
             if not isinstance(space, ARRAY_SPACES):
                 continue
-            leaves[index] = array = self._numbers(index, leaves[index])
+            leaves[index] = array = self._numbers(index, leaves[index], keep)
             if rows is None:
-                rows = len(array) if array.ndim else 1
+                rows = array.shape[0] if array.ndim else 1
             expected = (rows, *(space.shape or ()))
             if array.shape != expected:
                 raise ConnectorError(
                     f"{self.name(index)}: expected shape {expected} "
-                    f"({rows} rows of {space.shape}), found {array.shape}"
+                    f"({rows} rows of {space.shape}), found {tuple(array.shape)}"
                 )
+        if keep and self.is_nested:
+            numbers = [leaf for leaf in leaves if arrays.is_array(leaf)]
+            for leaf in numbers[1:]:
+                arrays.require_alike(self.what, numbers[0], leaf, ConnectorError)
         return leaves
 
-    def batch_of_one(self, value: Any) -> Any:
+    def batch_of_one(self, value: Any, keep: bool = False) -> Any:
         """Give a bare value a row axis, in new arrays."""
         leaves = self.split(value)
         for index, space in enumerate(self.leaves):
             if not isinstance(space, ARRAY_SPACES):
                 leaves[index] = [leaves[index]]
                 continue
-            array = self._numbers(index, leaves[index])
-            leaves[index] = array[None].copy()
+            array = self._numbers(index, leaves[index], keep)
+            leaves[index] = arrays.copy(array[None, ...])
+        if keep and (example := tensor_in(tuple(leaves))) is not None:  # beside a bare number
+            leaves = [arrays.like(x, example) if type(x) is np.ndarray else x for x in leaves]
         return self.join(leaves)
 
-    def contains(self, batch: Any) -> bool:
-        """Tell whether every value of a batch that fits is within the bounds."""
+    def strays(self, batch: Any) -> Any:
+        """Tell whether a batch that fits has a value out of bounds: in a flag on its device."""
+        found: Any = np.False_
         for space, leaf in zip(self.leaves, self.split(batch), strict=True):
             if isinstance(space, ARRAY_SPACES):
                 low, high = bounds(space)
-                if not np.all((leaf >= low) & (leaf <= high)):
-                    return False
-        return True
+                if arrays.is_tensor(leaf):
+                    leaf, low, high = (arrays.like(x, leaf) for x in map(_floats, (leaf, low, high)))
+                stray = ~arrays.namespace(leaf).all((leaf >= low) & (leaf <= high))
+                found = stray if found is np.False_ else found | stray
+        return found
 
     def zeros(self) -> Any:
         return self.join([np.zeros(leaf.shape, leaf.dtype) for leaf in self.leaves])
@@ -149,7 +160,9 @@ class Layout:
     def _at(self, path: tuple[Any, ...]) -> str:
         return self.what + "".join(f"[{key!r}]" for key in path)
 
-    def _numbers(self, index: int, value: Any) -> NDArray[Any]:
+    def _numbers(self, index: int, value: Any, keep: bool) -> Any:
+        if keep and arrays.is_tensor(value) and arrays.dtype_of(value).kind in "fiub":
+            return arrays.detach(value)
         try:
             array = value if type(value) is np.ndarray else to_numpy(value)
         except ValueError as error:
@@ -164,14 +177,19 @@ class Layout:
 
     def _cast(self, index: int, array: Any) -> Any:
         space = self.leaves[index]
-        if not isinstance(space, ARRAY_SPACES) or array.dtype == space.dtype:
+        if not isinstance(space, ARRAY_SPACES):
             return array
-        dtype = np.dtype(space.dtype)
-        if dtype.kind == "f":
-            return array.astype(dtype)
-        if array.dtype.kind != "f" and np.array_equal(cast := array.astype(dtype), array):
+        dtype, found = np.dtype(space.dtype), arrays.dtype_of(array)
+        cast = arrays.astype(array, dtype) if dtype.kind == "f" or found.kind != "f" else None
+        if cast is not None and (dtype.kind == "f" or np.can_cast(found, arrays.dtype_of(cast))):
             return cast
-        raise ConnectorError(f"{self.name(index)}: expected dtype {dtype}, found {array.dtype}")
+        refusal = f"{self.name(index)}: expected dtype {dtype}, found {found}"
+        if cast is None:
+            raise ConnectorError(refusal)
+        # A cast between signed and unsigned wraps, and casting back would hide that.
+        wrapped = (_floats(cast) < 0) != (_floats(array) < 0)
+        refuse_where((arrays.astype(cast, found) != array) | wrapped, lambda *place: refusal)
+        return cast
 
     def _split(self, space: Space[Any], value: Any, path: tuple[Any, ...]) -> Iterator[Any]:
         if isinstance(space, spaces.Dict):
@@ -195,6 +213,10 @@ class Layout:
                 yield from self._split(sub, value[index], (*path, index))
         else:
             yield value
+
+
+def _floats(array: Any) -> Any:
+    return arrays.astype(array, float)
 
 
 def _join(space: Space[Any], leaves: Iterator[Any], as_dict: Any, as_tuple: Any) -> Any:

@@ -1,20 +1,22 @@
 """Running means and variances that merge exactly."""
 
-import functools
+import math
 import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from rlbus import kernels
+from rlbus.connectors import pickling
 from rlbus.connectors.errors import ConnectorError
+from rlbus.connectors.state.verdicts import refuse_where
 from rlbus.events import EnvStep
-
-Floats = NDArray[np.float64]
-
-EPSILON = 1e-6
-_EPSILON = np.array(EPSILON)  # NumPy takes longer to convert a Python float than to add it
+from rlbus.kernels import compensated
+from rlbus.kernels.compensated import Pairs
+from rlbus.kernels.generic import Floats
+from rlbus.utils import arrays
+from rlbus.utils.types import Array, Flags, State
 
 
 class Moments(NamedTuple):
@@ -44,13 +46,6 @@ class Moments(NamedTuple):
     def equals(self, other: "Moments") -> bool:
         return self.samples == other.samples and all(map(np.array_equal, self[1:], other[1:]))
 
-    def divisor(self) -> Floats:
-        """Return the deviation (ddof 1) plus `EPSILON`."""
-        divisor: Floats = self.squares * (1 / (self.samples - 1) if self.samples > 1 else 0.0)
-        np.sqrt(divisor, divisor)
-        divisor += _EPSILON
-        return divisor
-
     def to_data(self) -> dict[str, Any]:
         return {"count": self.samples, "mean": self.mean.copy(), "squares": self.squares.copy()}
 
@@ -71,101 +66,144 @@ class Moments(NamedTuple):
 NOTHING = Moments(0, np.zeros(1), np.zeros(1))  # broadcasts to any number of features
 
 
-@functools.lru_cache(maxsize=64)
-def _ones(rows: int) -> Floats:
-    return np.ones(rows)
-
-
 class RunningStats:
     """The mean and variance (float64, ddof 1) of rows of features.
 
-    Keep one as an attribute of a connector, made in `__init__`: it is then saved, shared with
-    `frozen()` views and merged by `synchronize`. Update it only while the connector is `training`.
+    Keep one in a connector, made in `__init__`: it is then saved, shared with `frozen()` views and
+    merged by `synchronize`. Update it only while the connector is `training`. It follows its rows
+    to their device, where `update` and `normalize` bring nothing to the host. The rest does.
 
     >>> stats = RunningStats()
     >>> stats.update([[1.0], [3.0], [8.0]])
     >>> stats.count, stats.mean, stats.var
     (3, array([4.]), array([13.]))
+
+    Args:
+        concurrent: Whether pipelines on several threads update it. A step that fails then keeps
+            its samples, as taking them back would take other threads' too.
+
+    Attributes:
+        concurrent: As given.
+        lock: Held while it changes.
+        mark: What `take_back` needs, as it is before a step.
     """
 
     def __init__(self, *, concurrent: bool = False) -> None:
         self.concurrent = concurrent
-        self.moments = NOTHING
         self.lock = threading.RLock()
-        self._shared = NOTHING  # the part of `moments` that other pipelines have too
+        self.mark: Moments | Pairs = NOTHING  # the statistics, where they were last updated
+        self._moved: tuple[object, Any] = None, None  # some of those, and the same elsewhere
+        self._shared = NOTHING  # the part that other pipelines have too
         self._loaded = NOTHING
 
     @property
+    def moments(self) -> Moments:
+        """The count, mean and summed squared deviations, on the host."""
+        held = self.mark
+        if isinstance(held, Moments):
+            return held
+        origin, moved = self._moved
+        if origin is not held or not isinstance(moved, Moments):
+            moved = Moments(*compensated.join(held))
+            self._moved = held, (moved := moved if moved.samples else NOTHING)
+        return moved
+
+    @moments.setter
+    def moments(self, moments: Moments) -> None:
+        self.mark = moments
+
+    @property
     def count(self) -> int:
+        """How many rows it has taken."""
         return self.moments.samples
 
     @property
     def mean(self) -> Floats:
+        """Each feature's mean."""
         return self.moments.mean.copy()
 
     @property
     def var(self) -> Floats:
+        """Each feature's variance, or 0 until there are two rows."""
         count, _, squares = self.moments
         return squares / (count - 1) if count > 1 else np.zeros_like(squares)
 
-    def update(self, rows: Any) -> None:
-        """Add a batch of shape `(rows, features)`. If it is not all finite, nothing changes."""
-        rows = np.array(rows, np.float64)
-        if rows.ndim != 2:
-            raise ConnectorError(f"RunningStats: expected (rows, features), found {rows.shape}")
-        self.check_width(rows.shape[1], "RunningStats")
-        if not np.isfinite(np.vdot(rows, rows)):
-            raise ConnectorError("RunningStats: expected finite values, found NaN or infinity")
-        if len(rows):
-            with self.lock:
-                self.absorb(rows)
+    def update(self, rows: Array, left_out: Array = None) -> None:
+        """Add a batch.
 
-    def absorb(self, rows: Floats) -> Moments:
-        """`update` for checked, finite rows, which become their deviations from the new mean."""
-        before, mean, squares = self.moments
-        added = len(rows)
-        count = before + added
-        if not before:
-            # Two passes, so that a large offset costs no precision.
-            mean = _ones(added).dot(rows) / count
-            rows -= mean
-            gained = _ones(added).dot(rows * rows)
-        elif added == 1:
-            row = rows[0]
-            gained = row - mean
-            mean = mean + gained / count
-            row -= mean
-            gained *= row
-        else:
-            # Welford's update for a batch. A dot product sums the first axis faster than `sum`.
-            ones = _ones(added)
-            gaps = rows - mean
-            shift = ones.dot(gaps)
-            shift /= float(count)  # NumPy is slower to convert an int
-            mean = mean + shift
-            np.subtract(gaps, shift, rows)
-            gaps *= rows
-            gained = ones.dot(gaps)
-        gained += squares
-        self.moments = moments = Moments(count, mean, gained)
+        Args:
+            rows: `(rows, features)` numbers, in any library.
+            left_out: A flag for each row that is not to count, such as `event.repeated`.
+
+        Raises:
+            ConnectorError: The shape does not fit, or a value is not finite. Nothing changes.
+        """
+        rows = self._checked(rows)
+        left_out = None if left_out is None else np.asarray(arrays.to_host(left_out), bool)
+        refusal = "RunningStats: expected finite values, found NaN or infinity"
+        if not arrays.is_tensor(rows):
+            if not self.absorb(rows, left_out):
+                raise ConnectorError(refusal)
+            return
+        usable, xp = compensated.usable(rows), arrays.namespace(rows)
+        refuse_where(~usable, lambda *place: refusal)
+        kept = np.ones(rows.shape[0], bool) if left_out is None else ~left_out
+        self.absorb_on_device(rows, arrays.like(kept, rows) & xp.all(usable))
+
+    def normalize(
+        self, rows: Array, demean: bool = True, destd: bool = True, clip: float | None = None
+    ) -> Array:
+        """Return `(rows - mean) / (deviation + 1e-6)` as float32, in the rows' own library.
+
+        Args:
+            rows: `(rows, features)` numbers.
+            demean: Whether to subtract the mean.
+            destd: Whether to divide by the deviation.
+            clip: How far from 0 a result may be.
+
+        Raises:
+            ConnectorError: The shape does not fit.
+        """
+        limit, near = math.inf if clip is None else clip, self._checked(rows)
+        if arrays.is_tensor(near):
+            return compensated.normalize(self.beside(near), near, demean, destd, limit)
+        return arrays.like(kernels.normalize(self.moments, near, demean, destd, limit), rows)
+
+    def absorb(self, rows: Array, left_out: Flags | None) -> Moments | None:
+        """Do `update` for NumPy rows that fit. Return the new moments, or `None` for no change."""
+        with self.lock:
+            moments = kernels.update_moments(self.moments, rows, left_out)
+            self.mark = moments or self.mark
         return moments
 
+    def absorb_on_device(self, rows: Array, kept: Array) -> None:
+        """Do `update` for the rows of a tensor that a mask on its device keeps, with no check."""
+        with self.lock:
+            self.mark = compensated.update(self.beside(rows), rows, kept)
+
+    def beside(self, rows: Array) -> Pairs:
+        """Return the statistics on the device of these rows."""
+        held = self.mark
+        origin, moved = self._moved
+        for known in (held, moved if origin is held else None):
+            if isinstance(known, Pairs) and arrays.alike(known.high, rows):
+                return known
+        self._moved = held, (moved := compensated.split(self.moments, rows))
+        return moved
+
     def check_width(self, features: int, owner: str) -> None:
-        count, mean, _ = self.moments
-        if count and len(mean) != features:
+        """Raise `ConnectorError` if it has samples of another number of features."""
+        held = self.mark
+        width = held.high.shape[1] if isinstance(held, Pairs) else held.samples and len(held.mean)
+        if width and width != features:
             raise ConnectorError(
-                f"{owner}: its statistics are of {len(mean)} values a row, found {features}"
+                f"{owner}: its statistics are of {width} values a row, found {features}"
             )
 
-    @property
-    def mark(self) -> Moments:
-        """What `take_back` needs, as it is before a step."""
-        return self.moments
-
-    def take_back(self, mark: Moments, event: EnvStep) -> None:
+    def take_back(self, mark: Moments | Pairs, event: EnvStep) -> None:
         """Forget a step that failed, unless other threads' samples would go with it."""
         if not self.concurrent:
-            self.moments = mark
+            self.mark = mark
 
     def take_new(self, known: Moments = NOTHING) -> Moments:
         """Return the samples that no other pipeline has yet, and count them as shared.
@@ -184,20 +222,36 @@ class RunningStats:
             self.moments = pooled.plus(self.moments.minus(self._shared))
             self._shared, self._loaded = pooled, NOTHING
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
+        """Return the statistics, and how much of them other pipelines have."""
         with self.lock:
             return {**self.moments.to_data(), "shared": self._shared.to_data()}
 
     def load_state_dict(self, state: Mapping[str, Any], owner: str = "RunningStats") -> None:
+        """Take back what `state_dict` gave, or raise a `ConnectorError` that names `owner`."""
         moments, shared = Moments.from_data(state, owner), Moments.from_data(state["shared"], owner)
         if (moments.squares < 0).any():
             raise ConnectorError(f"{owner}: expected variances of 0 or more, found a negative one")
         with self.lock:
             self.moments, self._shared, self._loaded = moments, shared, moments
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.state_dict(), "concurrent": self.concurrent}
+    def __reduce__(self) -> tuple[Any, ...]:
+        data = {**self.state_dict(), "concurrent": self.concurrent}
+        return pickling.reduced(self, pickling.stamped(data))
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        self.concurrent, self.lock = state.get("concurrent", False), threading.RLock()
+        pickling.format_of(state)
+        RunningStats.__init__(self, concurrent=state.get("concurrent", False))
         self.load_state_dict(state)
+
+    def _checked(self, rows: Array) -> Array:
+        """Return the rows as a NumPy array, unless they are on a device."""
+        if (view := arrays.host_view(rows)) is not None or not arrays.is_tensor(rows):
+            rows = np.asarray(rows if view is None else view)
+            rows = rows if rows.dtype == np.float32 else rows.astype(np.float64, copy=False)
+        if rows.ndim != 2:
+            raise ConnectorError(
+                f"RunningStats: expected (rows, features), found {tuple(rows.shape)}"
+            )
+        self.check_width(rows.shape[1], "RunningStats")
+        return arrays.detach(rows)

@@ -5,16 +5,18 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rlbus.connectors.base import Connector
+from rlbus.connectors.stock.base import Stock, beside_obs
 from rlbus.connectors.errors import ConnectorError, name_row
 from rlbus.connectors.spaces.derived import unbounded
 from rlbus.connectors.spaces.layout import Layout, action_rows
 from rlbus.connectors.state.history import History
 from rlbus.events import EnvAction, EnvStep
+from rlbus.utils import arrays
 from rlbus.utils.trees import map_leaves
+from rlbus.utils.types import Array, Flags
 
 
-class RemembersActions(Connector):
+class RemembersActions(Stock):
     """Finds the action that the policy chose before each step, wherever it is in the pipeline.
 
     That is the step's `policy_action`, else that of the `EnvAction` before it, else its `action`.
@@ -24,9 +26,11 @@ class RemembersActions(Connector):
 
     def on_env_action(self, event: EnvAction) -> None:
         if self._chosen is not None:
-            rows = len(self._actions.arrays(event.policy_action, action_rows(event))[0])
-            action = self._actions.fit(event.policy_action, rows)
-            self._chosen.replace_latest((action, np.ones(rows, bool)), event.slots)
+            chosen, keep = event.policy_action, self.keep_tensors
+            rows = self._actions.arrays(chosen, action_rows(event), keep)[0].shape[0]
+            self._chosen.replace_latest(
+                (self._actions.fit(chosen, rows, keep), np.ones(rows, bool)), event.slots
+            )
 
     def _track_actions(self) -> Layout:
         """Start to remember actions. Return their layout, unbounded as a policy may overshoot."""
@@ -58,11 +62,17 @@ class RemembersActions(Connector):
                     "action, or pass it through an EnvAction or pipeline.act first"
                 )
         if given is not None:
-            action = map_leaves(np.array, self._actions.fit(given, rows))
-            map_leaves(lambda leaf: leaf.__setitem__(event.first, 0), action)
-        return action
+            action = map_leaves(
+                lambda leaf: _cleared(leaf, event.first),
+                self._actions.fit(given, rows, self.keep_tensors),
+            )
+        return beside_obs(self.name, action, event)
 
     def _forget_actions(self, action: Any, event: EnvStep) -> None:
         """Mark the remembered actions as used, so that none serves two steps."""
         assert self._chosen is not None
         self._chosen.push((action, np.zeros(len(event.first), bool)), event)
+
+
+def _cleared(leaf: Array, rows: Flags) -> Array:
+    return arrays.where_rows(rows, arrays.namespace(leaf).zeros_like(leaf), leaf)

@@ -6,17 +6,20 @@ from typing import Any, ClassVar, NoReturn, Self
 import numpy as np
 from gymnasium import spaces
 
-from rlbus.connectors.base import Connector
+from rlbus.connectors.stock.base import Stock
 from rlbus.connectors.errors import ConnectorError, name_row
 from rlbus.connectors.registry import stock
 from rlbus.connectors.spaces.layout import Layout, action_rows, to_numpy
+from rlbus.connectors.state.verdicts import refuse_where
 from rlbus.events import EnvAction
+from rlbus.utils import arrays
+from rlbus.utils.types import Array, Space
 
 
-class _Clamping(Connector):
+class _Clamping(Stock):
     """Moves each Box leaf in some way, then clamps it to its bounds."""
 
-    def setup(self, observation_space: Any, action_space: Any) -> Self:
+    def setup(self, observation_space: Space, action_space: Space) -> Self:
         super().setup(observation_space, action_space)
         self._layout = Layout(action_space, f"{self.name}: action")
         self._boxes = {
@@ -27,28 +30,54 @@ class _Clamping(Connector):
         return self
 
     def on_env_action(self, event: EnvAction) -> None:
-        leaves = self._layout.arrays(event.action, action_rows(event))
-        for index, box in self._boxes.items():
-            values = leaves[index]
-            if values.dtype.kind == "f" and np.isnan(values).any():
-                row = int(np.argwhere(np.isnan(values))[0, 0])
-                raise ConnectorError(
-                    f"{self._layout.name(index)}: expected a number, found NaN in "
-                    f"{name_row(event, row)}"
-                )
-            values = np.maximum(np.minimum(self._move(index, values), box.high), box.low)
-            if box.low.dtype.kind != "f" and values.dtype.kind == "f":
-                values = np.rint(values)
-            leaves[index] = values.astype(box.dtype, copy=False)
+        leaves = self._layout.arrays(event.action, action_rows(event), self.keep_tensors)
+        for index in self._boxes:
+            view = arrays.host_view(leaves[index])
+            moved = self._clamped(index, leaves[index] if view is None else view, event)
+            leaves[index] = arrays.like(moved, leaves[index])
         event.action = self._layout.join(leaves)
 
-    def _move(self, index: int, values: Any) -> Any:
-        return values
+    def mapping(self, index: int) -> tuple[Any, Any] | None:
+        """Return the factor and the offset by which it moves this leaf, if it does."""
+        return None
+
+    def _clamped(self, index: int, values: Array, event: EnvAction) -> Array:
+        box, xp = self._boxes[index], arrays.namespace(values)
+        has_floats = arrays.dtype_of(values).kind == "f"
+        if has_floats:
+            refuse_where(
+                xp.isnan(values),
+                lambda row, *place: f"{self._layout.name(index)}: expected a number, found NaN in "
+                f"{name_row(event, row)}",
+            )
+        low, high, *mapping = box.low, box.high, *(self.mapping(index) or ())
+        if arrays.is_tensor(values):  # NumPy alone mixes dtypes freely
+            values = arrays.astype(values, float if has_floats or low.dtype.kind == "f" else np.int64)
+            low, high, *mapping = (_beside(one, values) for one in (low, high, *mapping))
+        if mapping:
+            values = values * mapping[0] + mapping[1]
+        values = xp.maximum(xp.minimum(values, high), low)
+        if box.low.dtype.kind != "f" and has_floats:
+            values = xp.round(values)
+        return arrays.astype(values, box.low.dtype)
+
+
+def _beside(constant: Any, values: Array) -> Array:
+    """Return a constant in the tensor's own dtype. A bound that is past its range is none."""
+    dtype = arrays.dtype_of(values)
+    limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    constant = np.asarray(constant, np.float64 if dtype.kind == "f" else np.int64)
+    within = np.where(np.isinf(constant), constant, constant.clip(limits.min, limits.max))
+    return arrays.like(np.asarray(within, dtype), values)
 
 
 @stock
 class ClipActions(_Clamping):
-    """Clamps each Box leaf to its bounds, in the space's dtype. Other leaves pass."""
+    """Clamps each Box leaf to its bounds, in the space's dtype. Other leaves pass.
+
+    Raises:
+        ConnectorError: An action holds NaN, or has another shape than its space.
+    """
 
 
 @stock
@@ -56,9 +85,12 @@ class NormalizeActions(_Clamping):
     """Maps `[-1, 1]` onto the bounds of each Box leaf, then clamps as `ClipActions` does.
 
     A value with an infinite bound is only clamped. For an integer Box the policy counts from 0.
+
+    Raises:
+        ConnectorError: An action holds NaN, or has another shape than its space.
     """
 
-    def setup(self, observation_space: Any, action_space: Any) -> Self:
+    def setup(self, observation_space: Space, action_space: Space) -> Self:
         super().setup(observation_space, action_space)
         leaves = list(self._layout.leaves)
         self._maps: dict[int, tuple[Any, Any]] = {}
@@ -78,9 +110,8 @@ class NormalizeActions(_Clamping):
         self.action_space = self._layout.join_spaces(leaves)
         return self
 
-    def _move(self, index: int, values: Any) -> Any:
-        scale, offset = self._maps[index]
-        return values * scale + offset
+    def mapping(self, index: int) -> tuple[Any, Any]:
+        return self._maps[index]
 
 
 def _box(low: Any, high: Any, dtype: np.dtype[Any]) -> spaces.Box:
@@ -88,7 +119,7 @@ def _box(low: Any, high: Any, dtype: np.dtype[Any]) -> spaces.Box:
 
 
 @stock
-class ConvertToNumpy(Connector):
+class ConvertToNumpy(Stock):
     """Copies torch and JAX values, in actions and extras, into arrays with the same values."""
 
     needs_spaces: ClassVar[bool] = False
@@ -105,14 +136,18 @@ def _converted(value: Any) -> Any:
         return {key: _converted(sub) for key, sub in value.items()}
     if isinstance(value, tuple | list):
         return (tuple if isinstance(value, tuple) else list)(map(_converted, value))
-    if hasattr(value, "__array__") and not isinstance(value, np.ndarray | np.generic):
+    is_like_array = arrays.is_tensor(value) or hasattr(value, "__array__")
+    if is_like_array and not isinstance(value, np.ndarray | np.generic):
         return to_numpy(value).copy()  # a tensor's array shares its memory
     return value
 
 
 @stock
-class ImmutableActions(Connector):
-    """Hands the action on as a read-only view. The policy's own arrays stay writable."""
+class ImmutableActions(Stock):
+    """Hands the action on as a read-only view. The policy's own arrays stay writable.
+
+    A tensor has no such view, and passes as it is.
+    """
 
     needs_spaces: ClassVar[bool] = False
 

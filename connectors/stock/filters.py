@@ -6,28 +6,50 @@ from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from gymnasium import spaces
-from numpy.typing import NDArray
 
-from rlbus.connectors.base import Connector
+from rlbus import kernels
 from rlbus.connectors.errors import ConnectorError, name_row
 from rlbus.connectors.registry import stock
+from rlbus.connectors.spaces.derived import check_size
 from rlbus.connectors.spaces.layout import Layout
-from rlbus.connectors.state.statistics import Floats, Moments, RunningStats
+from rlbus.connectors.state.statistics import RunningStats
+from rlbus.connectors.state.verdicts import refuse_where
+from rlbus.connectors.stock.base import Stock, checked_keys, chosen_leaves, warn_of_masks
 from rlbus.events import EnvStep
-from rlbus.utils.checks import check_flag, check_limit, check_list
+from rlbus.kernels import compensated
+from rlbus.kernels.generic import Floats
+from rlbus.utils import arrays
+from rlbus.utils.checks import check_choice, check_flag, check_limit
+from rlbus.utils.types import Array, Space, Tree
 
-_TOO_LARGE = 1e140  # the squares of larger values would overflow in their sum
+_NO_STATISTICS = (
+    "it is frozen and has seen no observations, so it has no statistics; train it, or load them, "
+    "first"
+)
 
 
 @stock
-class MeanStdFilter(Connector):
+class MeanStdFilter(Stock):
     """Updates its statistics with the whole batch, then gives `(obs - mean) / (std + 1e-6)`.
 
-    Each Box leaf is filtered into float32, and categories pass unchanged. `keys` limits it to
-    those entries of a Dict. NaN or infinity raises and changes nothing; with `non_finite="skip"`
-    such a row stays out of the statistics, and those values come out as 0.
+    Each Box leaf is filtered into float32, and categories pass unchanged.
+
+    Args:
+        demean: Whether to subtract the mean.
+        destd: Whether to divide by the deviation.
+        clip: How far from 0 an output may be. `None` is no limit.
+        non_finite: With `"raise"`, NaN or infinity is an error that changes nothing. With
+            `"skip"`, such a row stays out of the statistics, and those values come out as 0.
+        keys: The only entries of a Dict to filter.
+
+    Attributes:
+        stats: Its statistics, with all filtered leaves side by side.
+
+    Raises:
+        ConnectorError: A setting is not valid, or it is frozen before it has any statistics.
     """
 
+    binding_settings: ClassVar[tuple[str, ...]] = ("keys",)
     _is_concurrent: ClassVar[bool] = False
     _layout: Layout | None = None
 
@@ -39,122 +61,112 @@ class MeanStdFilter(Connector):
         non_finite: Literal["raise", "skip"] = "raise",
         keys: Sequence[Any] | None = None,
     ) -> None:
-        if non_finite not in ("raise", "skip"):
-            raise ConnectorError(
-                f"{self.name}: non_finite must be 'raise' or 'skip', found {non_finite!r}"
-            )
         self.demean = check_flag(f"{self.name}: demean", demean, error=ConnectorError)
         self.destd = check_flag(f"{self.name}: destd", destd, error=ConnectorError)
         # RLlib's 0 is no clipping.
         self.clip = check_limit(f"{self.name}: clip", clip or None, error=ConnectorError)
-        self.non_finite = non_finite
-        self.keys = (
-            None if keys is None else check_list(f"{self.name}: keys", keys, error=ConnectorError)
+        self.non_finite = check_choice(
+            f"{self.name}: non_finite", non_finite, ("raise", "skip"), error=ConnectorError
         )
+        self.keys = checked_keys(self.name, keys)
         self.stats = RunningStats(concurrent=self._is_concurrent)
 
     @property
     def count(self) -> int:
+        """How many observations it has learnt from."""
         return self.stats.count
 
     @property
-    def mean(self) -> Any:
+    def mean(self) -> Tree:
         """The mean, in the shape of an observation's filtered parts."""
         return self._shaped(self.stats.mean)
 
     @property
-    def var(self) -> Any:
+    def var(self) -> Tree:
         """The variance (ddof 1), in the shape of an observation's filtered parts."""
         return self._shaped(self.stats.var)
 
-    def setup(self, observation_space: Any, action_space: Any) -> Self:
+    def setup(self, observation_space: Space, action_space: Space) -> Self:
         super().setup(observation_space, action_space)
         layout = Layout(observation_space, f"{self.name}: obs")
-        known = list(observation_space) if isinstance(observation_space, spaces.Dict) else []
-        if self.keys is not None and (not self.keys or any(key not in known for key in self.keys)):
-            raise ConnectorError(f"{self.name}: expected keys among {known}, found {self.keys}")
         limit = math.inf if self.clip is None else self.clip
         leaves = list(layout.leaves)
         columns: dict[int, slice] = {}  # all filtered leaves lie side by side in one row
         width = 0
-        for index, (path, leaf) in enumerate(zip(layout.paths, layout.leaves, strict=True)):
-            if isinstance(leaf, spaces.Box) and (self.keys is None or path[0] in self.keys):
+        for index in chosen_leaves(self.name, layout, self.keys):
+            if isinstance(leaf := leaves[index], spaces.Box):
+                check_size(self.name, leaf.low.size)
                 columns[index] = slice(width, width + leaf.low.size)
                 width += leaf.low.size
                 leaves[index] = spaces.Box(-limit, limit, leaf.shape, np.float32)
-        self._layout, self._columns, self._width = layout, columns, width
-        self._is_vector = bool(width) and not layout.is_nested and len(layout.leaves[0].shape) == 1
-        self._low, self._high = np.array(-limit, np.float32), np.array(limit, np.float32)
+        if self.keys is None:
+            warn_of_masks(layout, list(columns), "normalised")
+        self._layout, self._columns, self._width, self._limit = layout, columns, width, limit
+        self._is_vector = bool(width) and not layout.is_nested and len(leaves[0].shape) == 1
         self.observation_space = layout.join_spaces(leaves)
         return self
 
     def on_env_step(self, event: EnvStep) -> None:
         if self._is_vector:
-            event.obs = self._filter(event.obs.astype(np.float64), event)
+            event.obs = self._filter(event.obs, event)
         elif self._layout is not None and self._width:
             leaves, rows = self._layout.split(event.obs), len(event.first)
-            flat = np.empty((rows, self._width))
+            parts = [
+                arrays.reshape(leaves[index], (rows, columns.stop - columns.start))
+                for index, columns in self._columns.items()
+            ]
+            filtered = self._filter(_side_by_side(parts), event)
             for index, columns in self._columns.items():
-                flat[:, columns] = leaves[index].reshape(rows, columns.stop - columns.start)
-            filtered = self._filter(flat, event)
-            for index, columns in self._columns.items():
-                leaf = np.ascontiguousarray(filtered[:, columns])
-                leaves[index] = leaf.reshape(leaves[index].shape)
+                leaf = filtered if len(parts) == 1 else arrays.copy(filtered[:, columns])
+                leaves[index] = arrays.reshape(leaf, leaves[index].shape)
             event.obs = self._layout.join(leaves)
 
     def statistics_width(self, stats: RunningStats) -> int | None:
         return self._width if stats is self.stats and self._layout is not None else None
 
-    def _filter(self, rows: Floats, event: EnvStep) -> NDArray[np.float32]:
-        """Filter a private float64 copy of the rows, working in it."""
-        flat = rows.ravel("K")
-        if not flat.dot(flat) < 1e280:  # one cheap test for NaN, infinity and overflow
-            return self._filter_damaged(rows, event)
-        if self._training and self.demean and flat.size:
-            return self._scale(rows, self._absorb(rows))
-        if self._training and flat.size:
-            return self._scale(rows, self._absorb(rows.copy()))
-        return self._apply(rows)
+    def _filter(self, rows: Array, event: EnvStep) -> Array:
+        if type(rows) is not np.ndarray:
+            view = arrays.host_view(rows)
+            if view is None:
+                return self._filter_by_mask(rows, event)
+            return arrays.like(self._filter(np.asarray(view), event), rows)
+        if self._training:
+            moments = self.stats.absorb(rows, event.repeated)
+        else:
+            moments = self.stats.moments if kernels.in_range(rows) else None
+        if moments is None or not moments.samples:
+            return self._filter_by_mask(rows, event)
+        return kernels.normalize(moments, rows, self.demean, self.destd, self._limit)
 
-    def _absorb(self, rows: Floats) -> Moments:
-        return self.stats.absorb(rows)
+    def _filter_by_mask(self, rows: Array, event: EnvStep) -> Array:
+        """Filter rows that are on a device, or not all finite, with no look at their values."""
+        xp, stats, usable = arrays.namespace(rows), self.stats, compensated.usable(rows)
+        kept = xp.all(usable, axis=1)
+        if self.non_finite == "raise":
+            refuse_where(~usable, lambda row, column: self._refusal(rows, row, column, event))
+            kept = kept & xp.all(kept)  # a device reports later, and nothing must have changed
+        if event.repeated is not None:
+            kept = kept & arrays.like(~event.repeated, rows)
+        clean = xp.where(usable, arrays.astype(rows, float), 0.0)
+        if arrays.is_tensor(rows):
+            if self._training:
+                stats.absorb_on_device(clean, kept)
+            is_empty = stats.beside(rows).high[0, 0] == 0
+        else:
+            if self._training:
+                stats.absorb(clean, ~kept)
+            is_empty = np.asarray(stats.count == 0)
+        if not self._training:
+            refuse_where(is_empty, lambda: f"{self.name}: {_NO_STATISTICS}")
+        scaled = stats.normalize(clean, self.demean, self.destd, self._limit)
+        return xp.where(usable & ~is_empty, scaled, xp.zeros_like(scaled))
 
-    def _apply(self, rows: Floats) -> NDArray[np.float32]:
-        moments = self.stats.moments
-        if not moments.samples and not self._training:
-            raise ConnectorError(
-                f"{self.name}: it is frozen and has seen no observations, so it has no "
-                "statistics; train it, or load them, first"
-            )
-        self.stats.check_width(self._width, self.name)
-        if self.demean:
-            rows -= moments.mean
-        return self._scale(rows, moments)
-
-    def _scale(self, rows: Floats, moments: Moments) -> NDArray[np.float32]:
-        if self.destd:
-            rows /= moments.divisor()
-        scaled = rows.astype(np.float32)
-        if self.clip is not None:
-            scaled.clip(self._low, self._high, scaled)
-        return scaled
-
-    def _filter_damaged(self, rows: Floats, event: EnvStep) -> NDArray[np.float32]:
-        bad = ~(np.abs(rows) < _TOO_LARGE)
-        if self.non_finite == "raise" and bad.any():
-            row, column = np.argwhere(bad)[0]
-            raise ConnectorError(
-                f"{self.name}: expected finite observations, found {rows[row, column]} in "
-                f"{name_row(event, row)}, at flat position {column}; non_finite='skip' lets "
-                "such rows pass"
-            )
-        good = rows[~bad.any(axis=1)]
-        if self._training and len(good):
-            self._absorb(good)
-        rows[bad] = 0.0
-        scaled = self._apply(rows)
-        scaled[bad | (self.count == 0)] = 0.0
-        return scaled
+    def _refusal(self, rows: Array, row: int, column: int, event: EnvStep) -> str:
+        return (
+            f"{self.name}: expected finite observations, found {arrays.to_host(rows)[row, column]} "
+            f"in {name_row(event, row)}, at flat position {column}; non_finite='skip' lets such "
+            "rows pass"
+        )
 
     def _shaped(self, flat: Floats) -> Any:
         if self._layout is None:
@@ -173,9 +185,11 @@ class ConcurrentMeanStdFilter(MeanStdFilter):
 
     _is_concurrent: ClassVar[bool] = True
 
-    def _absorb(self, rows: Floats) -> Moments:
-        with self.stats.lock:
-            return self.stats.absorb(rows)
+
+def _side_by_side(parts: list[Array]) -> Array:
+    if any(arrays.dtype_of(part) != np.float32 for part in parts):
+        parts = [arrays.astype(part, float) for part in parts]
+    return parts[0] if len(parts) == 1 else arrays.concat(parts, axis=1)
 
 
 def _without_none(tree: Any) -> Any:

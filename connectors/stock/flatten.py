@@ -2,74 +2,94 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from rlbus.connectors.base import Connector
+from rlbus.connectors.stock.base import Stock
 from rlbus.connectors.errors import ConnectorError, name_row
 from rlbus.connectors.registry import stock
 from rlbus.connectors.spaces.derived import check_size, unbounded
 from rlbus.connectors.spaces.layout import Layout, bounds
 from rlbus.events import EnvStep
+from rlbus.connectors.state.verdicts import refuse_where
+from rlbus.utils import arrays
 from rlbus.utils.checks import check_flag, check_list
+from rlbus.utils.types import Array, Flags, Space, Tree
 
 
 class Encoder:
     """Writes a space's values as rows: categories one-hot, arrays row-major, Dict keys sorted."""
 
-    def __init__(self, space: Any, what: str) -> None:
+    def __init__(self, space: Space, what: str) -> None:
         self.layout = Layout(space, what).require_arrays()
+        # For a leaf of categories: the lowest of each of its entries, and how many there are.
+        self.categories: dict[int, tuple[NDArray[np.int64], NDArray[np.int64]]] = {}
         self.width = 0
-        # Per leaf: its columns and, for categories, their bounds and the column of each lowest.
-        self._parts: list[tuple[slice, tuple[Any, Any, Any] | None]] = []
-        for leaf in self.layout.leaves:
-            size, categories = math.prod(leaf.shape), None
+        for index, leaf in enumerate(self.layout.leaves):
             if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
                 low, high = (bound.astype(np.int64).ravel() for bound in bounds(leaf))
-                counts = high - low + 1
-                size = sum(counts.tolist())
-                categories = low, high, self.width + np.cumsum(counts) - counts
-            self._parts.append((slice(self.width, self.width + size), categories))
-            self.width += size
-        check_size(what, self.width)
+                self.categories[index] = low, high - low + 1
+                self.width += sum((high - low + 1).tolist())
+            else:
+                self.width += math.prod(leaf.shape)
+        check_size(what, self.width, 16 if self.categories else 4)
+        # For each column of such a leaf: its entry, and the value that sets it.
+        self.columns: dict[int, tuple[NDArray[np.int64], NDArray[np.int64]]] = {}
+        for index, (low, counts) in self.categories.items():
+            entries = np.repeat(np.arange(len(low)), counts)
+            shifts = low + counts - np.cumsum(counts)
+            self.columns[index] = entries, np.arange(len(entries)) + shifts[entries]
 
-    def __call__(self, batch: Any, event: EnvStep, skipped: Any = None) -> NDArray[np.float32]:
+    def __call__(self, batch: Tree, event: EnvStep, skipped: Flags | None = None) -> Array:
         """Encode a batch that fits the space. The `skipped` rows come out all zero."""
-        rows = np.arange(len(event.first))
-        encoded = np.zeros((len(rows), self.width), np.float32)
-        picked: Any = slice(None)
-        if skipped is not None:
-            rows = picked = rows[~skipped]
+        parts, rows = [], len(event.first)
         for index, leaf in enumerate(self.layout.split(batch)):
-            columns, categories = self._parts[index]
-            values = leaf[picked].reshape(len(rows), math.prod(leaf.shape[1:]))
-            if categories is None:
-                encoded[picked, columns] = values
-                continue
-            low, high, origin = categories
-            values = values.astype(np.int64)
-            outside = (values < low) | (values > high)
-            if outside.any():
-                row = rows[outside.any(axis=1)][0]
-                raise ConnectorError(
-                    f"{self.layout.name(index)}: expected a value of {self.layout.leaves[index]}, "
-                    f"found {leaf[row]} in {name_row(event, row)}"
-                )
-            encoded[rows[:, None], values - low + origin] = 1.0
-        return encoded
+            values = arrays.reshape(leaf, (rows, math.prod(leaf.shape[1:])))
+            if index in self.categories:
+                values = self._one_hot(index, arrays.astype(values, np.int64), event, skipped)
+            parts.append(arrays.astype(values, np.float32))
+        encoded = arrays.concat(parts, axis=1)
+        if skipped is None or not skipped.any():
+            return encoded
+        return arrays.where_rows(skipped, arrays.namespace(encoded).zeros_like(encoded), encoded)
+
+    def _one_hot(self, index: int, values: Array, event: EnvStep, skipped: Flags | None) -> Array:
+        low, counts = (arrays.like(part, values) for part in self.categories[index])
+        outside = (values < low) | (values - low >= counts)
+        if skipped is not None:
+            outside = outside & arrays.like(~skipped[:, None], values)
+
+        def explain(row: int, entry: int) -> str:
+            space = self.layout.leaves[index]
+            found = arrays.to_host(values)[row].reshape(space.shape)
+            return (
+                f"{self.layout.name(index)}: expected a value of {space}, "
+                f"found {found} in {name_row(event, row)}"
+            )
+
+        refuse_where(outside, explain)
+        entries, codes = (arrays.like(part, values) for part in self.columns[index])
+        return arrays.namespace(values).take(values, entries, axis=1) == codes
 
 
 @stock
-class Flatten(Connector):
+class Flatten(Stock):
     """Makes each observation one float32 vector, with categories one-hot and Dict keys sorted.
 
-    For a Dict, `drop` leaves keys out, and `per_key` gives a dict with a vector for each entry.
-    With `keep_arrays`, an observation that is one Box or MultiBinary passes unchanged, as it does
-    through RLlib's preprocessor.
+    Args:
+        per_key: For a Dict, whether to give a dict with a vector for each entry.
+        drop: The keys of a Dict to leave out.
+        keep_arrays: Whether an observation that is one Box or MultiBinary passes unchanged, as it
+            does through RLlib's preprocessor.
+
+    Raises:
+        ConnectorError: A setting does not fit the observations, or a category is out of range.
     """
+
+    binding_settings: ClassVar[tuple[str, ...]] = ("per_key", "drop", "keep_arrays")
 
     def __init__(
         self, per_key: bool = False, drop: Sequence[Any] = (), keep_arrays: bool = False
@@ -78,7 +98,7 @@ class Flatten(Connector):
         self.drop = check_list("Flatten: drop", drop, error=ConnectorError)
         self.keep_arrays = check_flag("Flatten: keep_arrays", keep_arrays, error=ConnectorError)
 
-    def setup(self, observation_space: Any, action_space: Any) -> Self:
+    def setup(self, observation_space: Space, action_space: Space) -> Self:
         super().setup(observation_space, action_space)
         space, what = observation_space, f"{self.name}: obs"
         if self.per_key or self.drop:

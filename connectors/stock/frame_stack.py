@@ -1,25 +1,39 @@
 """Giving the policy its last few observations at once."""
 
-from typing import Any, Literal, Self
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal, Self
 
-from rlbus.connectors.base import Connector
+from rlbus.connectors.stock.base import Stock, checked_keys, chosen_leaves, warn_of_masks
 from rlbus.connectors.errors import ConnectorError
 from rlbus.connectors.registry import stock
 from rlbus.connectors.spaces.derived import repeated, with_zero
 from rlbus.connectors.spaces.layout import Layout
 from rlbus.connectors.state.history import History
 from rlbus.events import EnvStep
-from rlbus.utils.checks import check_count, check_flag
+from rlbus.utils.checks import check_choice, check_count, check_flag
+from rlbus.utils.types import Space
 
 
 @stock
-class FrameStack(Connector):
+class FrameStack(Stock):
     """Joins the last `num_frames` observations on one of their axes, oldest first.
 
-    `(84, 84, 1)` gives `(84, 84, 4)`, and `(17,)` gives `(68,)`. With `new_axis`, and for scalars,
-    they go on a new first axis. Before an episode's start the frames are zeros, or with
-    `pad="first"` its first frame.
+    `(84, 84, 1)` gives `(84, 84, 4)`, and `(17,)` gives `(68,)`.
+
+    Args:
+        num_frames: How many observations to join.
+        axis: The axis of an observation on which to join them.
+        new_axis: Whether they go on a new first axis, as scalars always do.
+        pad: What stands before an episode's start: `"zeros"`, or its `"first"` frame.
+        keys: The only entries of a Dict to stack.
+
+    Raises:
+        ConnectorError: A setting is not valid, or does not fit the observations.
     """
+
+    binding_settings: ClassVar[tuple[str, ...]] = ("num_frames", "axis", "new_axis", "keys")
+    keys: list[Any] | None = None
+    """As given."""
 
     def __init__(
         self,
@@ -27,13 +41,13 @@ class FrameStack(Connector):
         axis: int = -1,
         new_axis: bool = False,
         pad: Literal["zeros", "first"] = "zeros",
+        keys: Sequence[Any] | None = None,
     ) -> None:
-        if pad not in ("zeros", "first"):
-            raise ConnectorError(f"FrameStack: pad must be 'zeros' or 'first', found {pad!r}")
         self.num_frames = check_count("FrameStack: num_frames", num_frames, 1, error=ConnectorError)
         self.axis = check_count("FrameStack: axis", axis, -64, error=ConnectorError)
         self.new_axis = check_flag("FrameStack: new_axis", new_axis, error=ConnectorError)
-        self.pad = pad
+        self.pad = check_choice("FrameStack: pad", pad, ("zeros", "first"), error=ConnectorError)
+        self.keys = checked_keys("FrameStack", keys)
         if new_axis and axis not in (-1, 0):
             raise ConnectorError(f"FrameStack: a new axis is always the first, found axis={axis}")
 
@@ -41,11 +55,13 @@ class FrameStack(Connector):
     def lookback(self) -> int:
         return self.num_frames - 1
 
-    def setup(self, observation_space: Any, action_space: Any) -> Self:
+    def setup(self, observation_space: Space, action_space: Space) -> Self:
         super().setup(observation_space, action_space)
-        layout = Layout(observation_space, f"{self.name}: obs").require_arrays()
-        leaves = []
-        for index, leaf in enumerate(layout.leaves):
+        layout = Layout(observation_space, f"{self.name}: obs")
+        chosen = chosen_leaves(self.name, layout, self.keys)
+        leaves = list(layout.require_arrays(chosen).leaves)
+        for index in chosen:
+            leaf = leaves[index]
             rank, axis = len(leaf.shape), None
             if rank and not self.new_axis:
                 if not -rank <= self.axis < rank:
@@ -55,10 +71,17 @@ class FrameStack(Connector):
                     )
                 axis = self.axis % rank
             frame = with_zero(leaf) if self.pad == "zeros" and self.num_frames > 1 else leaf
-            leaves.append(repeated(self.name, frame, self.num_frames, axis))
+            leaves[index] = repeated(self.name, frame, self.num_frames, axis)
         self.observation_space = layout.join_spaces(leaves)
+        if self.keys is not None:
+            entries: Any = observation_space
+            blank = {key: Layout(entries[key], layout.what).zeros() for key in entries if key in self.keys}
+        else:
+            blank = layout.zeros()
+            if self.num_frames > 1 or self.new_axis:
+                warn_of_masks(layout, chosen, "stacked")
         self.frames = History(
-            layout.zeros(),
+            blank,
             self.num_frames,
             axis=None if self.new_axis else self.axis,
             repeat_first=self.pad == "first",
@@ -67,4 +90,5 @@ class FrameStack(Connector):
         return self
 
     def on_env_step(self, event: EnvStep) -> None:
-        event.obs = self.frames.push(event.obs, event)
+        windows = self.frames.push(event.obs, event)
+        event.obs = windows if self.keys is None else {**event.obs, **windows}

@@ -6,16 +6,24 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Literal, Self, get_args
 
 import numpy as np
-from gymnasium import Space
+import gymnasium
 
 from rlbus.connectors.base import Connector
 from rlbus.connectors.errors import ConnectorError
 from rlbus.connectors.registry import register_connector
 from rlbus.connectors.spaces.layout import Layout
+from rlbus.connectors.state.verdicts import refuse_where
+from rlbus.utils.types import Space
 from rlbus.events import EnvAction, EnvStep
+from rlbus.utils import arrays
 from rlbus.utils.trees import copy_arrays, count_rows
 
 Target = Literal["obs", "reward", "action", "step"]
+
+_REMEDY = (
+    "It does not fit the declared space: give lambda_connector a space= that maps the old space to "
+    "the new one"
+)
 
 
 class _Lambda(Connector):
@@ -23,12 +31,12 @@ class _Lambda(Connector):
     _space: ClassVar[Callable[[Any], Any] | None]
     _on: ClassVar[Target]
 
-    def setup(self, observation_space: Any, action_space: Any) -> Self:
+    def setup(self, observation_space: Space, action_space: Space) -> Self:
         super().setup(observation_space, action_space)
         known = action_space if self._on == "action" else observation_space
         space = type(self)._space
         mapped = known if space is None else space(known)
-        if not isinstance(mapped, Space):
+        if not isinstance(mapped, gymnasium.Space):
             raise ConnectorError(f"{self.name}: expected space= to give a space, found {mapped!r}")
         if self._on == "action":
             self.action_space, taken, given = mapped, mapped, known
@@ -67,18 +75,16 @@ class _Lambda(Connector):
 
     def _fitted(self, before: Any, output: Any, rows: int) -> Any:
         try:
-            output = self._given.fit(output, rows)
-            # Many environments stray outside their own bounds, which is not the function's fault.
-            if not self._given.contains(output) and self._taken.contains(before):
-                raise ConnectorError(
-                    f"{self._given.what}: expected values within {self._given.space}, "
-                    "found some outside"
-                )
+            output = self._given.fit(output, rows, self.keep_tensors)
         except ConnectorError as error:
-            raise ConnectorError(
-                f"{error}. It does not fit the declared space: give lambda_connector a space= "
-                "that maps the old space to the new one"
-            ) from None
+            raise ConnectorError(f"{error}. {_REMEDY}") from None
+        if arrays.is_tensor(strays := self._given.strays(output)) or strays:
+            # Many environments stray outside their own bounds, which is not the function's fault.
+            refuse_where(
+                strays & ~arrays.like(self._taken.strays(before), strays),
+                lambda: f"{self._given.what}: expected values within {self._given.space}, "
+                f"found some outside. {_REMEDY}",
+            )
         return output
 
 
@@ -92,12 +98,20 @@ def lambda_connector(
 ) -> type[Connector]:
     """Register and return a connector class that puts each batch through `fn`.
 
-    With `on="step"`, `fn` takes and returns the event. `space` maps the space on the
-    environment's side to that on the policy's, for actions too.
-
     >>> Halve = lambda_connector("Halve", lambda reward: reward / 2, on="reward")
     >>> Halve()
     Halve()
+
+    Args:
+        name: The name under which it is saved and loaded.
+        fn: Takes a batch and returns one. It gets copies, so it may work in place.
+        on: What it gets: `"obs"`, `"reward"`, `"action"`, or with `"step"` the whole event.
+        space: Maps the space on the environment's side to that on the policy's, for actions too.
+        replace: Whether to take a name that another function has.
+
+    Raises:
+        ConnectorError: `on` is none of those, or the name is taken.
+        TypeError: `fn` or `space` is no function.
     """
     if on not in get_args(Target):
         raise ConnectorError(f"{name}: on must be one of {get_args(Target)}, found {on!r}")

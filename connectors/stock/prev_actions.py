@@ -1,6 +1,6 @@
 """Showing the policy its last actions and rewards."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from gymnasium import spaces
@@ -11,6 +11,8 @@ from rlbus.connectors.spaces.derived import repeated, unbounded
 from rlbus.connectors.state.history import History
 from rlbus.connectors.stock.action_memory import RemembersActions
 from rlbus.connectors.stock.flatten import Encoder
+from rlbus.connectors.stock.base import beside_obs
+from rlbus.utils.types import Space
 from rlbus.events import EnvStep
 from rlbus.utils.checks import check_count
 
@@ -19,8 +21,17 @@ from rlbus.utils.checks import check_count
 class PrevActionsPrevRewards(RemembersActions):
     """Gives `{"obs", "prev_n_actions", "prev_n_rewards"}`, oldest first, zeros before the start.
 
-    Each action is one float32 row, as `Flatten` would write it. A count of 0 leaves its key out.
+    Each action is one float32 row, as `Flatten` would write it.
+
+    Args:
+        n_prev_actions: How many of the policy's actions to give. With 0 the key is left out.
+        n_prev_rewards: How many rewards to give. With 0 the key is left out.
+
+    Raises:
+        ConnectorError: A count is negative, or a step comes with no action before it.
     """
+
+    binding_settings: ClassVar[tuple[str, ...]] = ("n_prev_actions", "n_prev_rewards")
 
     def __init__(self, n_prev_actions: int = 1, n_prev_rewards: int = 1) -> None:
         self.n_prev_actions = check_count(
@@ -29,15 +40,16 @@ class PrevActionsPrevRewards(RemembersActions):
         self.n_prev_rewards = check_count(
             f"{self.name}: n_prev_rewards", n_prev_rewards, 0, error=ConnectorError
         )
-        self.replay_needs = ("actions",) * bool(n_prev_actions) + ("rewards",) * bool(
-            n_prev_rewards
-        )
+
+    @property
+    def replay_needs(self) -> tuple[str, ...]:
+        return ("actions",) * bool(self.n_prev_actions) + ("rewards",) * bool(self.n_prev_rewards)
 
     @property
     def lookback(self) -> int:
         return max(self.n_prev_actions, self.n_prev_rewards)
 
-    def setup(self, observation_space: Any, action_space: Any) -> Self:
+    def setup(self, observation_space: Space, action_space: Space) -> Self:
         super().setup(observation_space, action_space)
         parts = {"obs": observation_space}
         if count := self.n_prev_actions:
@@ -60,6 +72,6 @@ class PrevActionsPrevRewards(RemembersActions):
             parts["prev_n_actions"] = self.actions.push(encoded, event)
             self._forget_actions(action, event)
         if self.n_prev_rewards:
-            rewards = np.where(event.first, 0, event.reward)
+            rewards = beside_obs(self.name, np.where(event.first, 0, event.reward), event)
             parts["prev_n_rewards"] = self.rewards.push(rewards, event)
         event.obs = parts

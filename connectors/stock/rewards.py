@@ -1,10 +1,12 @@
 """Clipping and scaling rewards. Episodes and metrics keep the raw ones."""
 
+import math
 from typing import Any, ClassVar
 
 import numpy as np
 
-from rlbus.connectors.base import Connector
+from rlbus.connectors.stock.base import Stock
+from rlbus import kernels
 from rlbus.connectors.errors import ConnectorError, name_row
 from rlbus.connectors.registry import stock
 from rlbus.connectors.state.history import History
@@ -14,16 +16,24 @@ from rlbus.utils.checks import check_flag, check_limit, check_number
 
 
 def _as_floats(event: EnvStep) -> Any:
-    """Return the rewards in a new float array, with 0 on first rows."""
-    reward = event.reward.astype(event.reward.dtype if event.reward.dtype.kind == "f" else float)
-    reward[event.first] = 0
-    return reward
+    """Return the rewards as floats, with 0 on first rows."""
+    reward = event.reward if event.reward.dtype.kind == "f" else event.reward.astype(float)
+    return kernels.clear_rows(reward, event.first)
 
 
 @stock
-class ClipReward(Connector):
-    """Replaces each reward by its sign, or clamps it to `[-limit, limit]`. Give one of the two."""
+class ClipReward(Stock):
+    """Replaces each reward by its sign, or clamps it to `[-limit, limit]`. Give one of the two.
 
+    Args:
+        sign: Whether to give -1, 0 or 1.
+        limit: How far from 0 a reward may be.
+
+    Raises:
+        ConnectorError: Both are given, or `limit` is not positive.
+    """
+
+    binding_settings: ClassVar[tuple[str, ...]] = ("sign", "limit")
     needs_spaces: ClassVar[bool] = False
 
     def __init__(self, sign: bool = False, limit: float | None = None) -> None:
@@ -44,13 +54,24 @@ class ClipReward(Connector):
 
 
 @stock
-class NormalizeReward(Connector):
+class NormalizeReward(Stock):
     """Divides rewards by the running deviation (plus 1e-6) of each slot's discounted return.
 
     The return starts again with each episode. The statistics take the whole batch first, and
     freeze, save and synchronise as those of `MeanStdFilter` do.
+
+    Args:
+        gamma: The discount of that return.
+        clip: How far from 0 an output may be. `None` is no limit.
+
+    Attributes:
+        stats: The statistics of the returns.
+
+    Raises:
+        ConnectorError: A reward is not finite, or it is frozen before it has any statistics.
     """
 
+    binding_settings: ClassVar[tuple[str, ...]] = ("gamma",)
     needs_spaces: ClassVar[bool] = False
 
     def __init__(self, gamma: float = 0.99, clip: float | None = 10.0) -> None:
@@ -68,37 +89,39 @@ class NormalizeReward(Connector):
 
     @property
     def count(self) -> int:
+        """How many returns it has learnt from."""
         return self.stats.count
 
     @property
     def mean(self) -> float:
+        """Their mean."""
         return float(self.stats.mean[0])
 
     @property
     def var(self) -> float:
+        """Their variance (ddof 1)."""
         return float(self.stats.var[0])
 
     def on_env_step(self, event: EnvStep) -> None:
-        reward, moved = _as_floats(event), ~event.first
-        if not np.isfinite(reward).all():
-            row = int(np.argmin(np.isfinite(reward)))
-            raise ConnectorError(
-                f"{self.name}: expected finite rewards, found {reward[row]} in "
-                f"{name_row(event, row)}"
-            )
-        if not self.training and not self.count and moved.any():
+        reward, stats, learns = _as_floats(event), self.stats, self.training
+        if not learns and not stats.count and not kernels.all_set(event.first):
             raise ConnectorError(
                 f"{self.name}: it is frozen and has seen no rewards, so it has no statistics; "
                 "train it, or load them, first"
             )
-        returns = self.returns.latest(event) * self.gamma + reward
+        before, limit = self.returns.latest(event), self.clip or math.inf
+        with stats.lock:
+            outcome = kernels.scale_rewards(
+                stats.moments, before, reward, event.first, self.gamma, limit, learns
+            )
+            if outcome is None:
+                row = int(np.argmax(np.nan_to_num(np.abs(reward), nan=np.inf)))
+                raise ConnectorError(
+                    f"{self.name}: expected finite rewards, found {reward[row]} in "
+                    f"{name_row(event, row)}"
+                )
+            stats.moments, returns, event.reward = outcome
         self.returns.push(returns, event)
-        if self.training:
-            self.stats.update(returns[moved, None])
-        scaled = reward / self.stats.moments.divisor()
-        if self.clip is not None:
-            scaled = np.maximum(np.minimum(scaled, self.clip), -self.clip)
-        event.reward = scaled.astype(reward.dtype, copy=False)
 
     def statistics_width(self, stats: RunningStats) -> int | None:
         return 1 if stats is self.stats else None

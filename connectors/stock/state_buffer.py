@@ -7,28 +7,35 @@ from typing import Any, Self
 import numpy as np
 from gymnasium import spaces
 
-from rlbus.connectors.base import Connector
+from rlbus.connectors.stock.base import Stock, beside_obs
 from rlbus.connectors.errors import ConnectorError
 from rlbus.connectors.registry import stock
 from rlbus.connectors.spaces.derived import unbounded
 from rlbus.connectors.spaces.layout import Layout, to_numpy
 from rlbus.connectors.state.history import History
+from rlbus.utils.types import Space
 from rlbus.events import EnvAction, EnvStep
 from rlbus.utils.trees import count_rows, is_state
+from rlbus.utils.types import Tree
 
 
 @stock
-class StateBuffer(Connector):
+class StateBuffer(Stock):
     """Gives `{"obs", "state"}`: the slot's last `extras["state"]`, or the initial one at a start.
 
-    `initial_state` is one slot's: an array, or dicts and tuples of them.
+    Args:
+        initial_state: One slot's: an array, or dicts and tuples of them.
+
+    Raises:
+        ConnectorError: A state is not numbers, or not in the form of `initial_state`.
     """
 
-    replay_needs = ("extras",)
-
-    def __init__(self, initial_state: Any) -> None:
+    def __init__(self, initial_state: Tree) -> None:
         self.initial_state = _as_arrays(initial_state)
-        self._layout = Layout(_space_of(self.initial_state), f"{self.name}: extras['state']")
+
+    @property
+    def replay_needs(self) -> tuple[str, ...]:
+        return ("extras",)
 
     @property
     def lookback(self) -> int:
@@ -38,10 +45,11 @@ class StateBuffer(Connector):
         return {"initial_state": _to_json(self.initial_state)}
 
     def __repr__(self) -> str:
-        return f"{self.name}({self._layout.space})"
+        return f"{self.name}({_space_of(self.initial_state)})"
 
-    def setup(self, observation_space: Any, action_space: Any) -> Self:
+    def setup(self, observation_space: Space, action_space: Space) -> Self:
         super().setup(observation_space, action_space)
+        self._layout = Layout(_space_of(self.initial_state), f"{self.name}: extras['state']")
         self.observation_space = spaces.Dict(
             {"obs": observation_space, "state": self._layout.space}
         )
@@ -57,11 +65,11 @@ class StateBuffer(Connector):
                 stacklevel=2,
             )
             return
-        state = self._layout.fit(event.extras["state"], count_rows(event.action))
+        state = self._layout.fit(event.extras["state"], count_rows(event.action), self.keep_tensors)
         self.states.replace_latest(state, event.slots)
 
     def on_env_step(self, event: EnvStep) -> None:
-        state = self.states.latest(event)
+        state = beside_obs(self.name, self.states.latest(event), event)
         self.states.push(state, event)
         event.obs = {"obs": event.obs, "state": state}
 

@@ -4,63 +4,78 @@ A row with `first` set is not a transition: it enters no sum or statistic, and i
 return are 0.
 """
 
+import math
 from typing import Any, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from rlbus.connectors.base import Connector
+from rlbus import kernels
 from rlbus.connectors.errors import ConnectorError
 from rlbus.connectors.registry import stock
 from rlbus.connectors.spaces.derived import check_size
-from rlbus.connectors.spaces.layout import to_numpy
+from rlbus.connectors.spaces.layout import as_array
+from rlbus.connectors.stock.base import Stock
 from rlbus.events import PostprocessTrajectory
+from rlbus.kernels.generic import continuing, temporal_differences
+from rlbus.utils import arrays
 from rlbus.utils.checks import check_count, check_flag, check_number
-from rlbus.utils.trees import leaves, map_leaves
+from rlbus.utils.trees import leaves, map_leaves, tensor_in
+from rlbus.utils.types import Array
 
 _FLAGS = ("terminated", "truncated", "first")
 
 
-class _OnTrajectories(Connector):
+class _OnTrajectories(Stock):
     needs_spaces: ClassVar[bool] = False
 
-    def _columns(self, event: PostprocessTrajectory, *numbers: str) -> list[NDArray[Any]]:
-        """Return the named columns, then `terminated`, `first` and whether the next row follows."""
+    def _columns(self, event: PostprocessTrajectory, *numbers: str) -> tuple[list[Array], Array]:
+        """Return the named columns and the three flags in one place, and a tensor among them.
+
+        That place is the host, unless some are on a device.
+        """
         batch, names = event.postprocessed_batch, (*numbers, *_FLAGS)
         if missing := [name for name in names if name not in batch]:
             raise ConnectorError(
                 f"{self.name}: expected the columns {missing}, found {list(batch)}"
             )
-        columns = {name: to_numpy(batch[name]) for name in names}
-        shape = columns[names[0]].shape
-        for name, column in columns.items():
-            if len(shape) != 2 or column.shape != shape or column.dtype.kind not in "fiub":
-                wanted = shape if len(shape) == 2 else "(T, slots)"
+        given = tuple(as_array(batch[name], self.keep_tensors) for name in names)
+        shape, example = tuple(given[0].shape), tensor_in(given)
+        place = example if arrays.host_view(example) is None else None
+        columns = []
+        for name, column in zip(names, given, strict=True):
+            dtype = arrays.dtype_of(column)
+            if len(shape) != 2 or column.shape != shape or dtype.kind not in "fiub":
                 raise ConnectorError(
-                    f"{self.name}: expected {name} to be numbers of shape {wanted}, "
-                    f"found {column.dtype} of shape {column.shape}"
+                    f"{self.name}: expected {name} to be numbers of shape "
+                    f"{shape if len(shape) == 2 else '(T, slots)'}, "
+                    f"found {dtype} of shape {tuple(column.shape)}"
                 )
-        terminated, truncated, first = (columns[name].astype(bool, copy=False) for name in _FLAGS)
-        goes_on = ~(terminated | truncated | first)
-        goes_on[:-1] &= ~first[1:]
-        goes_on[-1:] = False
-        return [*(columns[name] for name in numbers), terminated, first, goes_on]
+            if arrays.is_tensor(column):
+                arrays.require_alike(f"{self.name}: {name}", example, column, ConnectorError)
+            column = arrays.like(column, place)
+            columns.append(arrays.astype(column, bool) if name in _FLAGS else column)
+        return columns, example
 
-    def _discounted(self, terms: Any, decay: float, goes_on: Any, what: str) -> Any:
-        """Turn float64 `terms` into their discounted sums to each episode's end, in place."""
-        if not np.isfinite(terms.sum()):
-            step, slot = np.argwhere(~np.isfinite(terms))[0]
-            raise ConnectorError(
-                f"{self.name}: expected finite {what}, found {terms[step, slot]} at step {step} "
-                f"of slot {slot}"
+    def _discounted(self, columns: list[Array], gamma: float, lambda_: float, what: str) -> Array:
+        """Return the advantages of rewards, values and next values, followed by the flags."""
+        rewards, values, next_values, terminated, truncated, first = columns
+        with np.errstate(invalid="ignore"):
+            sums = kernels.estimate_advantages(
+                rewards, values, next_values, terminated, truncated, first, gamma, lambda_
             )
-        weights = goes_on * decay
-        later = np.zeros(terms.shape[1])
-        for row, weight in zip(terms[::-1], weights[::-1], strict=True):
-            weight *= later
-            row += weight
-            later = row
-        return terms
+            if arrays.all_finite(sums):
+                return sums
+            terms = temporal_differences(rewards, values, next_values, terminated, first, gamma)
+        terms = arrays.to_host(terms)
+        step, slot = np.unravel_index(np.argmin(np.isfinite(terms)), terms.shape)
+        raise ConnectorError(
+            f"{self.name}: expected finite {what}, found {terms[step, slot]} at step {step} "
+            f"of slot {slot}"
+        )
+
+
+def _as_column(values: Array, example: Array) -> Array:
+    return arrays.like(arrays.astype(values, np.float32), example)
 
 
 @stock
@@ -68,7 +83,15 @@ class GeneralAdvantageEstimation(_OnTrajectories):
     """Adds float32 `advantages` and `value_targets`.
 
     `next_values` bootstraps after truncation and at the end of the batch, not after termination.
-    `standardize` gives the advantages of the transitions mean 0 and deviation 1 (ddof 0).
+    It reads the columns `rewards`, `values`, `next_values`, `terminated`, `truncated` and `first`.
+
+    Args:
+        gamma: The discount.
+        lambda_: The weight of later steps, from 0 to 1.
+        standardize: Whether the transitions' advantages get mean 0 and deviation 1 (ddof 0).
+
+    Raises:
+        ConnectorError: A column is missing, has another shape, or is not finite where it is used.
     """
 
     def __init__(self, gamma: float, lambda_: float, standardize: bool = True) -> None:
@@ -83,31 +106,31 @@ class GeneralAdvantageEstimation(_OnTrajectories):
         )
 
     def on_postprocess_trajectory(self, event: PostprocessTrajectory) -> None:
-        columns = self._columns(event, "rewards", "values", "next_values")
-        rewards, values, next_values, terminated, first, goes_on = columns
-        values = values.astype(np.float64)
-        deltas = next_values.astype(np.float64)
-        deltas[terminated] = 0.0  # not a product, since an unused value may be NaN
-        deltas *= self.gamma
-        deltas += rewards
-        deltas -= values
-        deltas[first] = 0.0
-        decay = self.gamma * self.lambda_
-        advantages = self._discounted(deltas, decay, goes_on, "rewards and values")
-        values += advantages
-        count = first.size - np.count_nonzero(first)
-        if self.standardize and count:
-            advantages -= advantages.sum() / count
-            advantages[first] = 0.0
-            deviation = np.sqrt(np.einsum("ij,ij", advantages, advantages) / count)
-            advantages *= 1 / max(1e-4, deviation)
-        event.postprocessed_batch["advantages"] = advantages.astype(np.float32)
-        event.postprocessed_batch["value_targets"] = values.astype(np.float32)
+        columns, example = self._columns(event, "rewards", "values", "next_values")
+        advantages = self._discounted(columns, self.gamma, self.lambda_, "rewards and values")
+        targets = arrays.astype(columns[1], float) + advantages
+        if self.standardize and math.prod(advantages.shape):
+            xp, moved = arrays.namespace(advantages), arrays.astype(~columns[-1], float)
+            count = xp.clip(xp.sum(moved), 1.0, None)
+            advantages = (advantages - xp.sum(advantages) / count) * moved
+            deviation = xp.sqrt(xp.sum(advantages * advantages) / count)
+            advantages = advantages / xp.clip(deviation, 1e-4, None)
+        event.postprocessed_batch["advantages"] = _as_column(advantages, example)
+        event.postprocessed_batch["value_targets"] = _as_column(targets, example)
 
 
 @stock
 class ReturnsToGo(_OnTrajectories):
-    """Adds float32 `returns_to_go`: the discounted rewards to the episode's end or the batch's."""
+    """Adds float32 `returns_to_go`: the discounted rewards to the episode's end or the batch's.
+
+    It reads the columns `rewards`, `terminated`, `truncated` and `first`.
+
+    Args:
+        gamma: The discount.
+
+    Raises:
+        ConnectorError: A column is missing or has another shape, or a reward is not finite.
+    """
 
     def __init__(self, gamma: float) -> None:
         self.gamma = check_number(
@@ -115,11 +138,10 @@ class ReturnsToGo(_OnTrajectories):
         )
 
     def on_postprocess_trajectory(self, event: PostprocessTrajectory) -> None:
-        rewards, _, first, goes_on = self._columns(event, "rewards")
-        terms = rewards.astype(np.float64)
-        terms[first] = 0.0
-        returns = self._discounted(terms, self.gamma, goes_on, "rewards")
-        event.postprocessed_batch["returns_to_go"] = returns.astype(np.float32)
+        (rewards, *flags), example = self._columns(event, "rewards")
+        zeros = arrays.namespace(rewards).zeros_like(rewards)
+        returns = self._discounted([rewards, zeros, zeros, *flags], self.gamma, 1.0, "rewards")
+        event.postprocessed_batch["returns_to_go"] = _as_column(returns, example)
 
 
 @stock
@@ -128,6 +150,12 @@ class SplitSequences(_OnTrajectories):
 
     Rows go by slot and then by time, never span episodes, and are padded on the right with zeros.
     `seq_lens` and `loss_mask` in it say how much of each row is real.
+
+    Args:
+        max_seq_len: The length of a row.
+
+    Raises:
+        ConnectorError: One of the columns `terminated`, `truncated` and `first` is missing.
     """
 
     def __init__(self, max_seq_len: int) -> None:
@@ -137,7 +165,9 @@ class SplitSequences(_OnTrajectories):
         check_size(self.name, self.max_seq_len)
 
     def on_postprocess_trajectory(self, event: PostprocessTrajectory) -> None:
-        _, first, goes_on = self._columns(event)
+        flags, _ = self._columns(event)
+        terminated, truncated, first = arrays.to_host_together(*flags)  # they decide the shapes
+        goes_on = continuing(terminated, truncated, first)
         slots, steps = (~first.T).nonzero()
         order = np.arange(len(steps))
         begins = ~goes_on[steps - 1, slots]  # step 0 looks at the last step, which never goes on
@@ -145,11 +175,17 @@ class SplitSequences(_OnTrajectories):
         rows = np.cumsum(places == 0) - 1
         seq_lens = np.bincount(rows).astype(np.int32)
 
-        def pad(leaf: Any) -> NDArray[Any]:
-            column = to_numpy(leaf)
-            padded = np.zeros((len(seq_lens), self.max_seq_len, *column.shape[2:]), column.dtype)
-            padded[rows, places] = column[steps, slots]
-            return padded
+        mask = np.arange(self.max_seq_len) < seq_lens[:, None]
+        sources = np.zeros(mask.shape, np.intp)
+        sources[rows, places] = steps * first.shape[1] + slots
+
+        def pad(leaf: Any) -> Array:
+            column = as_array(leaf, self.keep_tensors)
+            flat = arrays.reshape(column, (first.size, *column.shape[2:]))
+            taken = arrays.take(flat, sources.ravel())
+            zeros = arrays.namespace(taken).zeros_like(taken)
+            padded = arrays.where_rows(mask.ravel(), taken, zeros)
+            return arrays.reshape(padded, (*mask.shape, *column.shape[2:]))
 
         sequences = {
             name: map_leaves(pad, column)
@@ -157,9 +193,9 @@ class SplitSequences(_OnTrajectories):
             if name != "sequences"
             and all(tuple(getattr(x, "shape", ())[:2]) == first.shape for x in leaves(column))
         }
-        mask = np.arange(self.max_seq_len) < seq_lens[:, None]
+        example = tensor_in(sequences)
         event.postprocessed_batch["sequences"] = {
             **sequences,
-            "seq_lens": seq_lens,
-            "loss_mask": mask,
+            "seq_lens": arrays.like(seq_lens, example),
+            "loss_mask": arrays.like(mask, example),
         }

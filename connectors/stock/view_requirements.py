@@ -3,7 +3,7 @@
 import numbers
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from attrs import field, frozen
@@ -15,7 +15,10 @@ from rlbus.connectors.spaces.derived import check_size, repeated, unbounded, wit
 from rlbus.connectors.spaces.layout import Layout
 from rlbus.connectors.state.history import History
 from rlbus.connectors.stock.action_memory import RemembersActions
+from rlbus.connectors.stock.base import beside_obs
+from rlbus.utils.types import Space
 from rlbus.events import EnvStep
+from rlbus.utils import arrays
 from rlbus.utils.trees import map_leaves
 
 # The newest shift that exists while acting: the action and reward at 0 are still to come.
@@ -46,6 +49,14 @@ class ViewRequirement:
 
     >>> ViewRequirement("obs", "-4:0:2").offsets
     (-4, -2, 0)
+
+    Attributes:
+        data_col: `"obs"`, `"actions"` or `"rewards"`.
+        shift: An offset, a list of them, or a range `"a:b"` or `"a:b:step"`.
+        offsets: All the offsets that `shift` names.
+
+    Raises:
+        ConnectorError: `shift` is none of those.
     """
 
     data_col: str | None = None
@@ -61,7 +72,15 @@ class Views(RemembersActions):
     """Gives a dict of views over `"obs"`, `"actions"` (the policy's) and `"rewards"`.
 
     Before an episode's start, observations repeat its first one; actions and rewards are 0.
+
+    Args:
+        views: A `ViewRequirement`, or a dict of its arguments, for each key of the output.
+
+    Raises:
+        ConnectorError: A view names another column, or a step that is still to come.
     """
+
+    binding_settings: ClassVar[tuple[str, ...]] = ("views",)
 
     def __init__(self, views: Mapping[str, ViewRequirement | Mapping[str, Any]]) -> None:
         if not isinstance(views, Mapping) or not views:
@@ -84,7 +103,10 @@ class Views(RemembersActions):
                 )
             depth = _NEWEST[column] - min(view.offsets) + 1
             self._depths[column] = max(self._depths.get(column, 0), depth)
-        self.replay_needs = tuple(column for column in self._depths if column != "obs")
+
+    @property
+    def replay_needs(self) -> tuple[str, ...]:
+        return tuple(column for column in self._depths if column != "obs")
 
     @property
     def lookback(self) -> int:
@@ -94,7 +116,7 @@ class Views(RemembersActions):
         views = self.views.items()
         return {"views": {k: {"data_col": v.data_col, "shift": list(v.offsets)} for k, v in views}}
 
-    def setup(self, observation_space: Any, action_space: Any) -> Self:
+    def setup(self, observation_space: Space, action_space: Space) -> Self:
         super().setup(observation_space, action_space)
         layouts = {}
         for column, depth in self._depths.items():
@@ -120,7 +142,9 @@ class Views(RemembersActions):
         return self
 
     def on_env_step(self, event: EnvStep) -> None:
-        values = {"obs": event.obs, "rewards": np.where(event.first, 0, event.reward)}
+        values = {"obs": event.obs}
+        if "rewards" in self._depths:
+            values["rewards"] = beside_obs(self.name, np.where(event.first, 0, event.reward), event)
         if "actions" in self._depths:
             values["actions"] = self._last_actions(event)
             self._forget_actions(values["actions"], event)
@@ -129,4 +153,10 @@ class Views(RemembersActions):
 
 
 def _pick(window: Any, places: Any) -> Any:
-    return map_leaves(lambda leaf: leaf.take(places, axis=1), window)
+    def pick(leaf: Any) -> Any:
+        if np.ndim(places):
+            places_beside = arrays.like(places % leaf.shape[1], leaf)
+            return arrays.namespace(leaf).take(leaf, places_beside, axis=1)
+        return arrays.copy(leaf[:, int(places), ...])
+
+    return map_leaves(pick, window)

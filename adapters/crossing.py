@@ -6,15 +6,8 @@ from typing import Any
 import numpy as np
 
 from rlbus.utils import arrays
-from rlbus.utils.trees import copy_arrays, is_batch, leaves, map_leaves
+from rlbus.utils.trees import copy_arrays, is_batch, leaves, map_leaves, tensor_in
 from rlbus.utils.types import Array, Tree
-
-
-def tensor_in(tree: Tree) -> Array | None:
-    """Return the first tensor, which tells an environment's library and device, or `None`."""
-    if isinstance(tree, np.ndarray):
-        return None
-    return next(filter(arrays.is_tensor, leaves(tree)), None)
 
 
 def outcome_on_host(reward: Array, terminated: Array, truncated: Array) -> Sequence[Any]:

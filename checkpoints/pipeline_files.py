@@ -2,9 +2,7 @@
 
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import quote
 
-from rlbus.checkpoints.format import PIPELINES
 from rlbus.checkpoints.generators import generators_kept
 
 if TYPE_CHECKING:
@@ -13,8 +11,9 @@ if TYPE_CHECKING:
 
 def files_of(checkpoint: Path, source: str) -> tuple[Path, Path]:
     """Return where a source's pipeline is, and where the reason is if it could not be written."""
-    stem = quote(source, safe="")
-    return checkpoint / PIPELINES / f"{stem}.npz", checkpoint / PIPELINES / f"{stem}.txt"
+    from rlbus.connectors.pipeline import saving  # gymnasium is slow to import
+
+    return saving.files_of(checkpoint, source)
 
 
 def write_pipeline(draft: Path, source: str, pipelines: list["Pipeline"]) -> None:

@@ -134,8 +134,8 @@ def distinctive(texts: Sequence[str], longest: int = _LONG) -> list[str]:
     # A number such as 0.001 or 3e-4 is one word, or a label would show a part of it.
     words = [re.findall(r"(?:\d[\d.]*e-)?(?:[^\W_]|(?<=\d)\.(?=\d))+|.", t, re.S) for t in texts]
     spare = min(map(len, words)) - 1
-    head = min(len(os.path.commonprefix(words)), spare)
-    tail = min(len(os.path.commonprefix([one[::-1] for one in words])), spare - head)
+    head = min(len(os.path.commonprefix(words)), spare)  # noqa: RUF071
+    tail = min(len(os.path.commonprefix([one[::-1] for one in words])), spare - head)  # noqa: RUF071
     if head > 0 and words[0][head - 1] == "-" and any(one[head][0].isdigit() for one in words):
         head -= 1  # it may be a minus sign
     return ["".join(one[max(head, 0) : len(one) - max(tail, 0)]) for one in words]

@@ -16,8 +16,10 @@ from rlbus.connectors.pipeline.states import state_of
 from rlbus.connectors.spaces.layout import Layout
 from rlbus.connectors.stock.state_buffer import StateBuffer
 from rlbus.events import EnvAction, EnvStep, PostprocessTrajectory
+from rlbus.utils import arrays
 from rlbus.utils.archive import ArchiveError, read_archive, write_archive
 from rlbus.utils.trees import copy_arrays, leaves, map_leaves, stack_rows, take_rows
+from rlbus.utils.types import Array
 
 _SLOTS = 3
 # One letter a step for each slot: S starts, . goes on, T terminates, U is truncated.
@@ -33,17 +35,26 @@ def check_connector(
     *,
     extras: Callable[[int], dict[str, Any]] | None = None,
     agent_ids: Sequence[Hashable] | None = None,
+    like: Array = None,
 ) -> None:
     """Raise `ConnectorError` unless a copy of the connector keeps its promises on seeded samples.
 
     Outputs lie in the declared spaces and stay as they are, inputs are left unchanged, freezing
     stops all learning, a frozen batch agrees with single rows, history does not cross episodes,
-    and state survives saving. `extras(rows)` makes the policy's other outputs, and `agent_ids`
-    names three agents, for connectors that need them.
+    and state survives saving.
 
     >>> from gymnasium.spaces import Box, Discrete
     >>> from rlbus.connectors import FrameStack
     >>> check_connector(FrameStack(2), Box(1, 2, (3,)), Discrete(2))
+
+    Args:
+        connector: The connector or pipeline. It is left as it is.
+        observation_space: The environment's, of one slot.
+        action_space: The environment's, of one slot.
+        extras: Takes a number of rows and makes the policy's other outputs, if it needs them.
+        agent_ids: The names of three agents, if it needs them.
+        like: Any tensor. The connector then also runs under `keep_tensors` on that library and
+            device. Its outputs must stay there, hold no autograd graph and equal NumPy's.
     """
     check = _Check(connector, observation_space, action_space, extras, agent_ids)
     trained = check.spaces_and_inputs()
@@ -51,11 +62,14 @@ def check_connector(
     check.episodes(trained)
     check.round_trip()
     check.trajectories()
+    if like is not None:
+        check.on_tensors(like)
 
 
 class _Check:
     def __init__(self, connector: Connector, obs: Any, act: Any, extras: Any, agents: Any) -> None:
         self.connector, self.extras, self.agents = connector, extras, agents
+        self.first_agent = agents[0] if agents else None
         self.spaces = copy.deepcopy((obs, act))
         model = self.fresh()
         self.given, self.taken = model.observation_space, copy.deepcopy(model.action_space)
@@ -123,7 +137,7 @@ class _Check:
             for key, space in (("obs", self.given), ("action", self.spaces[1])):
                 layout = Layout(space, f"{self.connector.name}: {key}")
                 self.require(
-                    layout.contains(layout.fit(output[key], _SLOTS)),
+                    not layout.strays(layout.fit(output[key], _SLOTS)),
                     f"expected each {key} within the declared space {space}, found {output[key]}",
                 )
             outputs.append((output, copy_arrays(output)))
@@ -182,15 +196,60 @@ class _Check:
                 "config leaves something out",
             )
 
-    def trajectories(self) -> None:
+    def on_tensors(self, example: Array) -> None:
+        if not arrays.is_tensor(example):
+            raise TypeError(f"check_connector: like must be a tensor, found {example!r:.80}")
+        plain, pipeline, outputs = self.fresh(), self.fresh(), []
+        pipeline.keep_tensors = True
+        for step in self.script():
+            tensors = {key: _as_tensors(step[key], example) for key in ("obs", "action", "extras")}
+            output = self.play(pipeline, step | tensors)
+            self.require(_same(step | tensors, step, 1e-6), "it wrote into an input tensor")
+            self.require_kind(output["obs"], example)
+            expected = self.play(plain, step)
+            self.require(
+                _same(output, expected, 1e-4),
+                f"it gave {output} on tensors and {expected} on NumPy arrays",
+            )
+            outputs.append((output, copy_arrays(output)))
+        self.require(
+            all(_same(*pair) for pair in outputs), "a later call changed an earlier tensor"
+        )
+        batch = self.batch()
+        columns = [batch.copy(), _as_tensors(batch, example)]
+        for one, column in zip((plain, pipeline), columns, strict=True):
+            one(PostprocessTrajectory(postprocessed_batch=column, agent_id=self.first_agent))
+        self.require_kind(columns[1], example)
+        self.require(_same(*columns, 1e-4), "its columns differ between tensors and NumPy arrays")
+
+    def require_kind(self, tree: Any, example: Array) -> None:
+        for leaf in filter(arrays.is_array, leaves(tree)):
+            self.require(
+                arrays.alike(leaf, example),
+                f"given {arrays.describe(example)}, it gave {arrays.describe(leaf)}",
+            )
+            self.require(arrays.detach(leaf) is leaf, "its output holds on to an autograd graph")
+
+    def batch(self) -> Step:
         steps = [{k: v for k, v in step.items() if k != "extras"} for step in self.script()]
         batch = stack_rows(steps)
         batch["actions"], batch["rewards"] = batch.pop("action"), batch.pop("reward")
         batch["values"], batch["next_values"] = self.rng.normal(size=(2, len(steps), _SLOTS))
-        before = copy_arrays(batch)
-        agent = self.agents[0] if self.agents else None
+        return dict(batch)
+
+    def trajectories(self) -> None:
+        batch = self.batch()
+        before, agent = copy_arrays(batch), self.first_agent
         self.fresh()(PostprocessTrajectory(postprocessed_batch=dict(batch), agent_id=agent))
         self.require(_same(batch, before), "it wrote into a column of the batch; make a new one")
+
+
+def _as_tensors(tree: Any, example: Array) -> Any:
+    def convert(leaf: Any) -> Any:
+        is_numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "fiub"
+        return arrays.like(leaf.copy(), example) if is_numeric else leaf
+
+    return map_leaves(convert, tree)
 
 
 def _same(one: Any, other: Any, tolerance: float = 0.0) -> bool:
@@ -203,7 +262,7 @@ def _same(one: Any, other: Any, tolerance: float = 0.0) -> bool:
 def _same_leaf(one: Any, other: Any, tolerance: float) -> bool:
     if isinstance(one, list) and isinstance(other, list):
         return _same(tuple(one), tuple(other), tolerance)
-    one, other = np.asarray(one), np.asarray(other)
+    one, other = np.asarray(arrays.to_host(one)), np.asarray(arrays.to_host(other))
     if one.shape == other.shape and one.dtype.kind == "f":
         return bool(np.allclose(one, other, tolerance, tolerance, equal_nan=True))
     return bool(np.array_equal(one, other))

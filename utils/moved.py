@@ -1,7 +1,7 @@
 """Keeps the module paths of version 0.1 importable, for the pickles in RLlib's checkpoints.
 
 Such a checkpoint holds the user's functions by value, and each class that they use by the path of
-the module that defined it. `rlbus.connectors.migration` does the same for connectors.
+the module that defined it.
 """
 
 import functools
@@ -18,6 +18,11 @@ _OLD_MODULES = {
     "adapters.rllib.hooks": "adapters.rllib_hooks",
     "adapters.rllib.pooling": "adapters.rllib_pooling",
     "adapters.rllib.rows": "adapters.rllib_rows",
+    "connectors.migration": "connectors.actions connectors.filters connectors.flatten "
+    "connectors.frame_stack connectors.history connectors.lambdas connectors.layout "
+    "connectors.per_agent connectors.prev_actions connectors.rewards connectors.rllib_config "
+    "connectors.serving connectors.state_buffer connectors.statistics connectors.sync "
+    "connectors.trajectories connectors.views",
     "events": "events.base events.clock events.episode events.hooks events.lifecycle "
     "events.profile events.steps events.subscription events.tracker",
     "handlers": "handlers.flight_recorder handlers.progress handlers.tensorboard handlers.trace "

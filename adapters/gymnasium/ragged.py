@@ -19,7 +19,9 @@ class Ragged:
     def __init__(self, space: Space, what: str) -> None:
         self._layout = Layout(space, what)
         plain = (*ARRAY_SPACES, spaces.Text)
-        self._places = [i for i, one in enumerate(self._layout.leaves) if not isinstance(one, plain)]
+        self._places = [
+            i for i, one in enumerate(self._layout.leaves) if not isinstance(one, plain)
+        ]
 
     def for_bus(self, batch: Tree) -> Tree:
         return self._convert(batch, tuple, list) if self._places else batch

@@ -3,6 +3,7 @@
 from rlbus.utils.extras import needs_extra
 
 with needs_extra("torch"):
-    import torch  # noqa: F401
+    from rlbus.adapters.torch.distributed import Distributed
+    from rlbus.adapters.torch.module import to_module
 
-__all__: list[str] = []
+__all__ = ["Distributed", "to_module"]

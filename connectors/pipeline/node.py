@@ -7,6 +7,7 @@ from weakref import WeakSet
 from rlbus.connectors.base import HOOKS, Connector
 from rlbus.connectors.errors import ConnectorError
 from rlbus.connectors.pipeline.routing import Router
+from rlbus.connectors.spaces.derived import brief
 from rlbus.connectors.state.parts import find_parts
 from rlbus.connectors.state.statistics import RunningStats
 from rlbus.events import EnvStep, StreamHandler, event_name, hooks_of
@@ -14,6 +15,9 @@ from rlbus.events import EnvStep, StreamHandler, event_name, hooks_of
 if TYPE_CHECKING:
     from rlbus.connectors.pipeline.plan import Plan
     from rlbus.connectors.pipeline.serving import ServedEpisodes
+    from rlbus.connectors.pipeline.windows import Replayer
+
+MAX_CONNECTORS = 10_000
 
 
 class Node:
@@ -28,13 +32,9 @@ class Node:
         self.outer_action_space: Any = None  # the policy's, if this is inside another pipeline
         self.plan: Plan | None = None
         self.served: ServedEpisodes | None = None
+        self.replayer: Replayer | None = None
+        self.is_frozen_by_load = False  # which is no choice of the user's, so its state omits it
         self.taps: dict[int, Callable[[EnvStep], object]] = {}  # by the id of a member
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "parents": None, "plan": None, "taps": {}}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, parents=WeakSet())
 
     def labels(self) -> list[str]:
         if self.router is not None:
@@ -97,6 +97,25 @@ def labelled(pipeline: Branch, path: str = "") -> Iterator[tuple[str, Connector]
             yield path + label, member
 
 
+def outline(connector: Connector) -> Iterator[str]:
+    """Yield the lines that describe it, its members and their spaces."""
+    if isinstance(connector, Branch):
+        yield connector.name + ("" if connector.training else " (frozen)")
+        node = node_of(connector)
+        for label, member in zip(node.labels(), node.members, strict=True):
+            head, *rest = outline(member)
+            yield f"  {label.rpartition(':')[0]}: {head}"
+            yield from (f"     {line}" for line in rest)
+        return
+    yield repr(connector)
+    if connector.input_spaces is not None:
+        obs, act = connector.input_spaces
+        if connector.hears("on_env_step"):
+            yield f"obs     {brief(obs)} -> {brief(connector.observation_space)}"
+        if connector.hears("on_env_action"):
+            yield f"action  {brief(connector.action_space)} -> {brief(act)}"
+
+
 def hold(pipeline: Branch, members: Iterable[Connector]) -> None:
     """Make these its members, so that edits to the pipelines among them reach it."""
     node = node_of(pipeline)
@@ -107,6 +126,8 @@ def hold(pipeline: Branch, members: Iterable[Connector]) -> None:
     for member in node.members:
         if isinstance(member, Branch):
             node_of(member).parents.add(pipeline)
+        if pipeline.keep_tensors or not isinstance(member, Branch):  # a pipeline keeps its own
+            member.keep_tensors = pipeline.keep_tensors
 
 
 def tap_before(
@@ -146,5 +167,7 @@ def check_tree(pipeline: Branch) -> None:
         if id(connector) in seen:
             raise ConnectorError(f"one {connector.name} object is in the pipeline twice; make two")
         seen.add(id(connector))
+    if len(seen) > MAX_CONNECTORS:
+        raise ConnectorError(f"{len(seen):,} connectors are past the limit of {MAX_CONNECTORS:,}")
     if len(routers_in(pipeline)) > 1:
         raise ConnectorError("a pipeline can hold one PerAgent; join their pipelines")

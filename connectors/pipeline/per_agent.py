@@ -17,19 +17,28 @@ from rlbus.events import PostprocessTrajectory
 class PerAgent(Pipeline):
     """Sends each agent's rows through its policy's pipeline.
 
-    Agents of one policy share its statistics, and each keeps its own history. `mapping` is a dict
-    or a function from agent to policy; a function is asked once for each agent. `per_agent[policy]`
+    Agents of one policy share its statistics, and each keeps its own history. `per_agent[policy]`
     is that policy's pipeline. Where the policies' spaces differ, `observation_space` and
     `action_space` are plain dicts by policy.
+
+    Args:
+        pipelines: A pipeline for each policy.
+        mapping: A dict or a function from agent to policy. A function is asked once for each agent.
+        keep_tensors: As for `Pipeline`, and for all of these.
+
+    Raises:
+        ConnectorError: An agent maps to none of the policies.
     """
 
-    def __init__(self, pipelines: Mapping[Any, Pipeline], mapping: AgentMapping) -> None:
+    def __init__(
+        self, pipelines: Mapping[Any, Pipeline], mapping: AgentMapping, keep_tensors: bool = False
+    ) -> None:
         if not isinstance(pipelines, Mapping) or not pipelines:
             raise TypeError(f"PerAgent: expected a dict of pipelines, found {pipelines!r}")
         for policy, pipeline in pipelines.items():
             if not isinstance(pipeline, Pipeline):
                 raise TypeError(f"PerAgent: expected a Pipeline for {policy!r}, found {pipeline!r}")
-        super().__init__(pipelines.values())
+        super().__init__(pipelines.values(), keep_tensors)
         self._node.router = Router(pipelines)
         check_tree(self)
         self.mapping = mapping
@@ -67,6 +76,7 @@ class PerAgent(Pipeline):
         return {
             "pipelines": [[policy, self[policy].config()] for policy in self._router.places],
             "mapping": [[_plain(agent), policy] for agent, policy in self._router.resolved.items()],
+            **({"keep_tensors": True} if self.keep_tensors else {}),
         }
 
     @classmethod
@@ -76,6 +86,7 @@ class PerAgent(Pipeline):
         return cls(
             {_id(policy): Pipeline.from_config(data) for policy, data in config["pipelines"]},
             {_id(agent): _id(policy) for agent, policy in config["mapping"]},
+            config.get("keep_tensors", False),
         )
 
     def __repr__(self) -> str:

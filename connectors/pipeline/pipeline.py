@@ -2,15 +2,15 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, ClassVar, Self, TypeVar, overload
+from typing import Any, ClassVar, Self, SupportsIndex, TypeVar, overload
 from weakref import WeakValueDictionary
 
 from gymnasium import Space
 
-from rlbus.connectors import registry
+from rlbus.connectors import pickling, registry
 from rlbus.connectors.base import Connector
 from rlbus.connectors.errors import ConnectorError
-from rlbus.connectors.pipeline import saving, twins, wiring
+from rlbus.connectors.pipeline import pickles, saving, twins, wiring
 from rlbus.connectors.pipeline.node import (
     Branch,
     Node,
@@ -18,16 +18,18 @@ from rlbus.connectors.pipeline.node import (
     checked_members,
     connectors_in,
     hold,
+    labelled,
     lineage,
     node_of,
+    outline,
     router_of,
     statistics_of,
     walk,
 )
 from rlbus.connectors.pipeline.plan import Plan
 from rlbus.connectors.pipeline.serving import ServedEpisodes
-from rlbus.connectors.pipeline.states import load_state, state_of
-from rlbus.connectors.spaces.derived import brief
+from rlbus.connectors.pipeline.states import binding_settings, check_settings, load_state, state_of
+from rlbus.connectors.pipeline.windows import Replayed, Windows, replay_windows
 from rlbus.connectors.state import pooling
 from rlbus.connectors.state.history import History
 from rlbus.connectors.state.parts import find_parts
@@ -40,7 +42,8 @@ from rlbus.events import (
     Priority,
 )
 from rlbus.events.bus.hooks import local_only
-from rlbus.utils.types import StrPath
+from rlbus.utils.checks import check_flag
+from rlbus.utils.types import Array, Spaces, StrPath, Tree
 
 C = TypeVar("C", bound=Connector)
 E = TypeVar("E", EnvStep, EnvAction, PostprocessTrajectory, EnvironmentCreated)
@@ -58,18 +61,29 @@ class Pipeline(Branch):
     >>> pipeline = Pipeline([FrameStack(3)]).setup(Box(0, 9, (1,)), Discrete(2))
     >>> pipeline.start([1.0]), pipeline.observe([2.0])
     (array([0., 0., 1.], dtype=float32), array([0., 1., 2.], dtype=float32))
+
+    Args:
+        connectors: Its members. A pipeline may be one.
+        keep_tensors: Whether observations, actions and trajectory columns come out in the library,
+            and on the device, that they came in. Otherwise tensors become NumPy arrays.
+
+    Raises:
+        TypeError: A member is no connector, or has a hook that would never be called.
+        ConnectorError: One object is in it twice.
     """
 
     priority = Priority.CONNECT
     needs_spaces: ClassVar[bool] = False
 
-    def __init__(self, connectors: Iterable[Connector] = ()) -> None:
+    def __init__(self, connectors: Iterable[Connector] = (), keep_tensors: bool = False) -> None:
         self._node = Node()
+        self._keep_tensors = check_flag("keep_tensors", keep_tensors, error=ConnectorError)
         hold(self, checked_members(self, connectors))
         check_tree(self)
 
     @property
     def members(self) -> tuple[Connector, ...]:
+        """Its own connectors and pipelines, in order."""
         return self._node.members
 
     def connectors(self) -> list[Connector]:
@@ -85,9 +99,23 @@ class Pipeline(Branch):
     def training(self, training: bool) -> None:
         if training:
             self._refuse_view("train")
-        self._training = training
+        self._training, self._node.is_frozen_by_load = training, False
         for member in self.members:
             member.training = training
+
+    @property
+    def keep_tensors(self) -> bool:
+        """Whether tensors come out as tensors. Setting it sets every member's."""
+        return self._keep_tensors
+
+    @keep_tensors.setter
+    def keep_tensors(self, keep: bool) -> None:
+        self._keep_tensors = check_flag("keep_tensors", keep, error=ConnectorError)
+        for member in self.members:
+            member.keep_tensors = keep
+        self._node.plan = self._node.replayer = None
+        if self._node.served is not None:
+            self._node.served.view.keep_tensors = keep
 
     @property
     def is_view(self) -> bool:
@@ -113,11 +141,14 @@ class Pipeline(Branch):
         router = router_of(self)
         return None if router is None else router.policy_for(agent_id)
 
-    def setup(self, observation_space: Any, action_space: Any) -> Self:
+    def setup(self, observation_space: Spaces, action_space: Spaces) -> Self:
         """Take one slot's spaces, or plain dicts of them by agent, and check the whole chain.
 
         Afterwards `observation_space` and `action_space` are the policy's. Members whose spaces
         stay the same keep their state.
+
+        Raises:
+            ConnectorError: A member cannot take the spaces that reach it. Nothing changes.
         """
         for space in (observation_space, action_space):
             parts = list(space.values()) if isinstance(space, dict) else [space]
@@ -182,6 +213,7 @@ class Pipeline(Branch):
             member.on_postprocess_trajectory(event)
 
     def on_environment_created(self, event: EnvironmentCreated) -> None:
+        """Set itself up for the event's spaces, and tell the event the policy's."""
         if event.observation_space is None:
             return
         self.setup(event.policy_observation_space, event.action_space)
@@ -209,33 +241,33 @@ class Pipeline(Branch):
         """Whether some member has statistics that are not frozen."""
         return any(owner.training for owner, _ in statistics_of(self).values())
 
-    def start(self, obs: Any, *, agent_id: Hashable = None) -> Any:
+    def start(self, obs: Tree, *, agent_id: Hashable = None) -> Tree:
         """Begin a served episode with one bare observation, and return what the policy gets."""
         with self._serving() as served:
             return served.step(obs, 0.0, True, agent_id)
 
-    def observe(self, obs: Any, reward: float = 0.0, *, agent_id: Hashable = None) -> Any:
+    def observe(self, obs: Tree, reward: float = 0.0, *, agent_id: Hashable = None) -> Tree:
         """Take the served episode's next observation, and return what the policy gets."""
         with self._serving() as served:
             return served.step(obs, reward, False, agent_id)
 
     def act(
-        self, action: Any, extras: Mapping[str, Any] | None = None, *, agent_id: Hashable = None
-    ) -> Any:
+        self, action: Tree, extras: Mapping[str, Tree] | None = None, *, agent_id: Hashable = None
+    ) -> Tree:
         """Take the policy's bare action, and return what the environment gets."""
         with self._serving() as served:
             return served.act(action, extras, agent_id)
 
     def replay(
         self,
-        observations: Any,
-        actions: Any = None,
-        rewards: Any = None,
+        observations: Tree,
+        actions: Tree = None,
+        rewards: Array = None,
         lookback: int = 0,
         *,
-        extras: Any = None,
+        extras: Tree = None,
         agent_id: Hashable = None,
-    ) -> Any:
+    ) -> Tree:
         """Return one episode's raw observations as the policy would see them now, a row each.
 
         `actions[t]` (the policy's), `rewards[t]` (raw) and `extras[t]` lead from observation `t`
@@ -245,20 +277,78 @@ class Pipeline(Branch):
         served = ServedEpisodes(self.frozen())
         return served.replay(observations, actions, rewards, extras, lookback, agent_id)
 
+    def replay_batch(
+        self,
+        observations: Tree,
+        actions: Tree = None,
+        rewards: Array = None,
+        *,
+        first: Array = None,
+        lookback: int = 0,
+        extras: Tree = None,
+        agent_id: Hashable = None,
+    ) -> Replayed:
+        """Do `replay` for many windows out of a buffer at once. Nothing is updated.
+
+        Args:
+            observations: `(B, T, ...)` raw observations. A window's first counts as a start.
+            actions: `(B, T - 1, ...)`, the policy's. Needed if a connector shows them.
+            rewards: `(B, T - 1)`, raw.
+            first: `(B, T)`, set where an episode starts inside a window.
+            lookback: How many observations of each window are history only.
+            extras: `(B, T - 1, ...)`, the policy's other outputs, for a `StateBuffer`.
+            agent_id: Whose windows they are, under `PerAgent`.
+
+        Returns:
+            `.obs` of `(B, T - lookback, ...)`, and `.rewards` of `(B, T - 1 - lookback)` or `None`.
+
+        Raises:
+            ConnectorError: The shapes do not fit, or a connector needs what was not given.
+        """
+        windows = Windows(observations, actions, rewards, extras, first)
+        return replay_windows(self, windows, lookback, agent_id)
+
     def save(self, path: StrPath) -> None:
-        """Write the members, settings, spaces and statistics to one file, whole or not at all."""
+        """Write the members, settings, spaces and statistics to one file, whole or not at all.
+
+        Raises:
+            ConnectorError: A member is not registered, or its settings or state cannot be stored.
+        """
         saving.save(self, path)
 
     @classmethod
-    def load(cls, path: StrPath, training: bool = False) -> "Pipeline":
-        """Read a saved pipeline. It needs no environment, and is frozen unless `training`."""
-        pipeline = saving.load(path, cls)
+    def load(
+        cls,
+        path: StrPath,
+        training: bool | str = False,
+        *,
+        source: str = "train",
+        keep_tensors: bool | None = None,
+    ) -> "Pipeline":
+        """Read a saved pipeline, or a checkpoint's. It needs no environment and no bus.
+
+        Args:
+            path: A file that `save` wrote, or the folder of one checkpoint.
+            training: Whether it goes on updating its statistics. Text here is taken as `source`.
+            source: Whose pipeline to take from a checkpoint.
+            keep_tensors: As for the constructor. By default, as it was saved.
+
+        Raises:
+            ConnectorError: The file is damaged, or names a connector that is not registered.
+        """
+        if isinstance(training, str):
+            training, source = False, training
+        pipeline = saving.load(saving.file_at(path, source), cls)
         pipeline.training = training
+        node_of(pipeline).is_frozen_by_load = not training
+        if keep_tensors is not None:
+            pipeline.keep_tensors = keep_tensors
         return pipeline
 
     def config(self) -> dict[str, Any]:
         """Return the members and their settings as plain JSON data."""
-        return {"connectors": [registry.describe(member) for member in self.members]}
+        config = {"connectors": [registry.describe(member) for member in self.members]}
+        return {**config, "keep_tensors": True} if self.keep_tensors else config
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> "Pipeline":
@@ -267,20 +357,34 @@ class Pipeline(Branch):
             built = registry.get_connector("PerAgent", **config)
             assert isinstance(built, Pipeline)
             return built
-        if not isinstance(config, Mapping) or list(config) != ["connectors"]:
+        if not isinstance(config, Mapping) or set(config) - {"keep_tensors"} != {"connectors"}:
             raise ConnectorError(f"expected {{'connectors': [...]}}, found {config!r:.200}")
         entries = config["connectors"]
-        return cls([e if isinstance(e, Connector) else registry.build(e) for e in entries])
+        pipeline = cls([e if isinstance(e, Connector) else registry.build(e) for e in entries])
+        if config.get("keep_tensors"):
+            pipeline.keep_tensors = config["keep_tensors"]
+        return pipeline
 
     def state_dict(self) -> dict[str, Any]:
         """Return the spaces, statistics and per-slot history, for exact resumption."""
         state, served = state_of(self, slots=True), self._node.served
         if served is not None:
             state["serving"] = {"agents": list(served.slots), **state_of(served.view, slots=True)}
+        if settings := binding_settings(self):
+            state["settings"] = settings
+        frozen = [path for path, connector in labelled(self) if not connector.training]
+        if frozen and not (self.is_view or self._node.is_frozen_by_load):
+            state["frozen"] = frozen
         return state
 
     def load_state_dict(self, state: Mapping[str, Any], *, slots: bool = True) -> None:
-        """Undo `state_dict`, or change nothing. With `slots=False` the present history stays."""
+        """Undo `state_dict`. What was frozen then is frozen again, and nothing is thawed.
+
+        With `slots=False` the present history stays.
+
+        Raises:
+            ConnectorError: It is the state of other members, spaces or settings. Nothing changes.
+        """
         self._refuse_view("load a state into")
         try:
             _restore(self.copy(), state, slots)
@@ -352,16 +456,24 @@ class Pipeline(Branch):
         return self.members[self._index(key)]
 
     def append(self, connector: Connector) -> None:
+        """Add a member at the end. Every edit reaches the spaces of the pipelines around this one.
+
+        Raises:
+            ConnectorError: The spaces would not fit, or would change under an attached policy.
+        """
         self._edit([*self.members, connector])
 
     def prepend(self, connector: Connector) -> None:
+        """Add a member at the start. It raises as `append` does."""
         self._edit([connector, *self.members])
 
     def insert_before(self, key: Key, connector: Connector) -> None:
+        """Add a member before the one with this position, name or class."""
         index = self._index(key)
         self._edit([*self.members[:index], connector, *self.members[index:]])
 
     def insert_after(self, key: Key, connector: Connector) -> None:
+        """Add a member after the one with this position, name or class."""
         index = self._index(key) + 1
         self._edit([*self.members[:index], connector, *self.members[index:]])
 
@@ -373,17 +485,20 @@ class Pipeline(Branch):
         return removed
 
     def __str__(self) -> str:
-        return "\n".join(_lines(self))
+        return "\n".join(outline(self))
 
     def __repr__(self) -> str:
-        return f"{self.name}({list(self.members)})"
+        return f"{self.name}({list(self.members)}{', keep_tensors=True' * self.keep_tensors})"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return pickling.reduced(self, self.__getstate__())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "bound_bus": None}
+        return pickles.to_data(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        hold(self, self.members)
+        self._node = Node()
+        pickles.fill(self, state)
 
     def _index(self, key: Any) -> int:
         places = range(len(self.members))
@@ -450,6 +565,10 @@ def _restore(pipeline: Pipeline, state: Mapping[str, Any], slots: bool) -> None:
     if slots:
         node_of(pipeline).served = None
     load_state(pipeline, state, slots)
+    check_settings(pipeline, state.get("settings", {}))
+    for path, connector in labelled(pipeline):
+        if path in state.get("frozen", ()):
+            connector.training = False
     if slots and "serving" in state:
         served = _served(pipeline)
         load_state(served.view, state["serving"], slots=True)
@@ -463,21 +582,3 @@ def _looks_back(connector: Connector) -> bool:
 def _is_reset(event: EnvStep) -> bool:
     """Tell whether every slot, or a group of agents, begins an episode."""
     return (event.slots is None or event.agent_ids is not None) and bool(event.first.all())
-
-
-def _lines(connector: Connector) -> Iterator[str]:
-    if isinstance(connector, Branch):
-        yield connector.name + ("" if connector.training else " (frozen)")
-        node = node_of(connector)
-        for label, member in zip(node.labels(), node.members, strict=True):
-            head, *rest = _lines(member)
-            yield f"  {label.rpartition(':')[0]}: {head}"
-            yield from (f"     {line}" for line in rest)
-        return
-    yield repr(connector)
-    if connector.input_spaces is not None:
-        obs, act = connector.input_spaces
-        if connector.hears("on_env_step"):
-            yield f"obs     {brief(obs)} -> {brief(connector.observation_space)}"
-        if connector.hears("on_env_action"):
-            yield f"action  {brief(connector.action_space)} -> {brief(act)}"

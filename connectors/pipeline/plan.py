@@ -14,9 +14,15 @@ from rlbus.connectors.spaces.layout import Layout, action_rows
 from rlbus.connectors.state.history import History
 from rlbus.connectors.state.parts import find_parts
 from rlbus.connectors.state.statistics import RunningStats
+from rlbus.connectors.state.verdicts import read_together
 from rlbus.events import EnvAction, EnvStep
+from rlbus.utils import arrays
+from rlbus.utils.trees import count_rows, tensor_in
+from rlbus.utils.types import Array
 
 Call = Callable[[Any], Any]
+
+_UNSEEN = object()
 
 
 class Plan:
@@ -24,6 +30,8 @@ class Plan:
 
     def __init__(self, pipeline: Branch) -> None:
         router, members = node_of(pipeline).router, node_of(pipeline).members
+        self._name, self._keeps = pipeline.name, pipeline.keep_tensors
+        self._example: Array = _UNSEEN  # of the observations so far, if they were tensors
         self.steps = _step_calls(members, node_of(pipeline).taps)
         self.actions = [_action_call(one) for one in members if one.hears("on_env_action")]
         if router is not None:
@@ -39,10 +47,12 @@ class Plan:
         obs, reward = event.obs, event.reward
         marks = [part.mark for part in self._owners]
         try:
-            for layout, call in self.steps:
-                if layout is not None:
-                    event.obs = layout.fit(event.obs, len(reward))
-                call(event)
+            if self._keeps:
+                self._check_kind(event)
+                with read_together():
+                    self._run_members(event)
+            else:
+                self._run_members(event)
         except Exception:
             # One bad row must not stay in any member's frames or statistics.
             event.obs, event.reward = obs, reward
@@ -51,6 +61,24 @@ class Plan:
                 if owner.training or isinstance(part, History):
                     part.take_back(mark, event)
             raise
+
+    def _run_members(self, event: EnvStep) -> None:
+        for layout, call in self.steps:
+            if layout is not None:
+                event.obs = layout.fit(event.obs, len(event.first), self._keeps)
+            call(event)
+
+    def _check_kind(self, event: EnvStep) -> None:
+        """Frames and statistics would follow, but a change in mid-episode is surely a mistake."""
+        found = tensor_in(event.obs)
+        if self._example is not _UNSEEN:
+            if arrays.alike(found, self._example):
+                return
+            is_stateful = any(isinstance(p, History) or c.training for p, c in self._owners.items())
+            if is_stateful and not event.first.all():
+                one, other = (np.zeros(0) if x is None else x for x in (self._example, found))
+                arrays.require_alike(f"{self._name}: obs", one, other, ConnectorError)
+        self._example = None if found is None else arrays.like(np.zeros(0, bool), found)
 
 
 def _step_calls(
@@ -108,8 +136,8 @@ def _checked_step(member: Connector) -> Call:
         _call_hook(member, member.on_env_step, event)
         rows = len(event.first)
         if layout is not None:
-            event.obs = layout.fit(event.obs, rows)
-        event.reward = np.asarray(event.reward)
+            event.obs = layout.fit(event.obs, rows, member.keep_tensors)
+        event.reward = np.asarray(arrays.to_host(event.reward))
         if event.reward.shape != (rows,):
             raise ConnectorError(
                 f"{member.name}: expected it to give rewards of shape {(rows,)}, "
@@ -132,9 +160,9 @@ def _action_call(member: Connector) -> Call:
     )
 
     def call(event: EnvAction) -> None:
-        leaves = taken.arrays(event.action, action_rows(event))
+        leaves = taken.arrays(event.action, action_rows(event), member.keep_tensors)
         event.action = taken.join(leaves)
         _call_hook(member, member.on_env_action, event)
-        event.action = given.fit(event.action, len(leaves[0]))
+        event.action = given.fit(event.action, count_rows(leaves[0]), member.keep_tensors)
 
     return call

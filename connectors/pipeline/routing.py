@@ -17,7 +17,7 @@ AgentMapping = Mapping[Any, Hashable] | Callable[[Any], Hashable]
 _ACTION_COLUMNS = ("action", "policy_action", "extras")
 _STEP_COLUMNS = (
     *("obs", "reward", "raw_obs", "raw_reward", "terminated", "truncated", "first"),
-    *("action", "policy_action"),
+    *("action", "policy_action", "repeated"),
 )
 
 
@@ -28,6 +28,15 @@ class Router:
         self.places = {policy: index for index, policy in enumerate(policies)}
         self.resolved: dict[Hashable, Hashable] = {}
         self.mapping: AgentMapping = {}
+
+    def to_data(self) -> dict[str, Any]:
+        return {"policies": list(self.places), "resolved": self.resolved, "mapping": self.mapping}
+
+    @staticmethod
+    def from_data(data: Mapping[str, Any]) -> "Router":
+        router = Router(data["policies"])
+        router.resolved, router.mapping = dict(data["resolved"]), data["mapping"]
+        return router
 
     def place_of(self, policy: Hashable) -> int:
         if policy not in self.places:

@@ -1,6 +1,9 @@
 """A pipeline's file: its members, settings, spaces and statistics, without per-slot history."""
 
-from typing import TYPE_CHECKING
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, unquote
 
 from rlbus.connectors import registry
 from rlbus.connectors.errors import ConnectorError
@@ -29,11 +32,48 @@ def save(pipeline: "Pipeline", path: StrPath) -> None:
         raise ConnectorError(str(error)) from None
 
 
-def load(path: StrPath, base: type["Pipeline"]) -> "Pipeline":
+def files_of(checkpoint: Path, source: str) -> tuple[Path, Path]:
+    """Return where a source's pipeline is, and where the reason is if it could not be written."""
+    stem = quote(source, safe="")
+    return checkpoint / "pipelines" / f"{stem}.npz", checkpoint / "pipelines" / f"{stem}.txt"
+
+
+def file_at(path: StrPath, source: str) -> StrPath:
+    """Return the path itself, or if it is a checkpoint's, that of the source's pipeline in it."""
+    if path is None:
+        raise TypeError("expected a path, found None; `best` and `latest` are None until one is")
+    if not os.path.isdir(path):
+        return path
+    file, note = files_of(Path(path), source)
+    if file.is_file():
+        return file
+    if note.is_file():
+        reason = note.read_text(encoding="utf-8")
+    elif file.parent.is_dir():
+        sources = sorted(unquote(one.stem) for one in file.parent.iterdir())
+        reason = f"it has none for source {source!r}, only for {sources}"
+    elif Path(path, "manifest.npz").is_file():
+        reason = (
+            "rlbus 0.1 wrote this checkpoint, with the pipeline's state and not its members. Call "
+            "checkpoint.restore(path) in the training script, and then pipeline.save(file)"
+        )
+    else:
+        reason = (
+            "it is no checkpoint; for a folder of them, pass Checkpoint(folder).best or .latest"
+        )
+    raise ConnectorError(f"cannot load a pipeline from {path}: {reason}")
+
+
+def read(path: StrPath) -> Any:
+    """Return a file's data, with no connector built."""
     try:
-        data = read_archive(path, kind="pipeline", version=FORMAT)
+        return read_archive(path, kind="pipeline", version=FORMAT)
     except ArchiveError as error:
         raise ConnectorError(str(error)) from error.__cause__
+
+
+def load(path: StrPath, base: type["Pipeline"]) -> "Pipeline":
+    data = read(path)
     try:
         pipeline = registry.build(data["pipeline"])
         if not isinstance(pipeline, base):

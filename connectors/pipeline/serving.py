@@ -10,7 +10,8 @@ from rlbus.connectors.pipeline import wiring
 from rlbus.connectors.pipeline.node import Branch, connectors_in, node_of
 from rlbus.connectors.spaces.layout import Layout, add_row_axis
 from rlbus.events import EnvAction, EnvStep
-from rlbus.utils.trees import leaves, stack_rows, take_rows
+from rlbus.utils import arrays
+from rlbus.utils.trees import count_rows, leaves, stack_rows, take_rows
 
 
 class ServedEpisodes:
@@ -22,10 +23,11 @@ class ServedEpisodes:
         self._layouts: dict[Hashable, tuple[Layout, Layout]] = {}
 
     def step(self, obs: Any, reward: Any, first: bool, agent_id: Hashable) -> Any:
+        reward = arrays.to_host(reward)
         if np.ndim(reward) != 0:
             raise ConnectorError(f"expected one reward, found shape {np.shape(reward)}")
         event = EnvStep(
-            obs=self.layouts(agent_id)[0].batch_of_one(obs),
+            obs=self.layouts(agent_id)[0].batch_of_one(obs, self.view.keep_tensors),
             reward=[reward],
             first=[first],
             **self._address(agent_id),
@@ -35,8 +37,8 @@ class ServedEpisodes:
 
     def act(self, action: Any, extras: Mapping[str, Any] | None, agent_id: Hashable) -> Any:
         event = EnvAction(
-            action=self.layouts(agent_id)[1].batch_of_one(action),
-            extras=None if extras is None else add_row_axis(extras),
+            action=self.layouts(agent_id)[1].batch_of_one(action, self.view.keep_tensors),
+            extras=None if extras is None else add_row_axis(extras, self.view.keep_tensors),
             **self._address(agent_id),
         )
         self.view.on_env_action(event)
@@ -60,13 +62,12 @@ class ServedEpisodes:
             )
         columns = {
             "actions": None if actions is None else _rows(actions, action_layout),
-            "rewards": rewards,
+            "rewards": arrays.to_host(rewards),
             "extras": None if extras is None else _rows(extras, None),
         }
         for name, column in columns.items():
-            needs = [one.name for one in connectors_in(self.view) if name in one.replay_needs]
-            if column is None and needs and count > 1:
-                raise ConnectorError(f"replay: {needs[0]} needs the episode's {name}")
+            if column is None and count > 1:
+                refuse_needs(self.view, name, "replay")
             if column is not None and len(column) not in (count - 1, count):
                 raise ConnectorError(
                     f"replay: expected {count - 1} {name} between {count} observations, "
@@ -104,11 +105,19 @@ class ServedEpisodes:
         return {"slots": [slot], "agent_ids": [agent_id]}
 
 
+def refuse_needs(pipeline: Branch, column: str, owner: str) -> None:
+    """Raise if a connector cannot replay without this column."""
+    for connector in connectors_in(pipeline):
+        if column in connector.replay_needs:
+            raise ConnectorError(f"{owner}: {connector.name} needs the episode's {column}")
+
+
 def _rows(values: Any, layout: Layout | None) -> Any:
     """Take a sequence of values, or a nested batch of them, and return the sequence."""
     is_nested = layout is not None and layout.is_nested
-    if isinstance(values, dict) or (isinstance(values, tuple) and is_nested):
-        lengths = {len(leaf) for leaf in leaves(values)}
+    is_tuple = isinstance(values, tuple) and is_nested
+    if isinstance(values, dict) or is_tuple or arrays.is_tensor(values):
+        lengths = {count_rows(leaf) for leaf in leaves(values)}
         if len(lengths) != 1:
             raise ConnectorError(f"replay: expected leaves of one length, found {sorted(lengths)}")
         return [take_rows(values, row) for row in range(lengths.pop())]

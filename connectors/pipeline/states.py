@@ -5,10 +5,12 @@ from typing import Any
 
 from rlbus.connectors.base import Connector
 from rlbus.connectors.errors import ConnectorError
-from rlbus.connectors.pipeline.node import Branch, node_of
+from rlbus.connectors.pipeline.node import Branch, labelled, node_of
 from rlbus.connectors.pipeline.wiring import configure
 from rlbus.connectors.spaces.derived import brief, space_from_data, space_to_data
 from rlbus.connectors.spaces.layout import Layout
+from rlbus.connectors.state.parts import find_parts
+from rlbus.connectors.state.statistics import RunningStats
 from rlbus.utils.types import State
 
 
@@ -37,6 +39,36 @@ def load_state(connector: Connector, state: Mapping[str, Any], slots: bool) -> N
         if "slots" in present:
             state["slots"] = present["slots"]
     return connector.load_state_dict(state)
+
+
+def binding_settings(pipeline: Branch) -> dict[str, str]:
+    """Return, as text, the settings that decide what its statistics are of."""
+    settings: dict[str, str] = {}
+    so_far: dict[str, str] = {}
+    for path, connector in labelled(pipeline):
+        for name in connector.binding_settings:
+            so_far[f"{path}.{name}"] = _as_text(getattr(connector, name))
+        if find_parts(connector, RunningStats):
+            settings, so_far = settings | so_far, {}
+    return settings
+
+
+def check_settings(pipeline: Branch, saved: Mapping[str, str]) -> None:
+    """Raise unless the statistics of a state mean what this pipeline's do."""
+    for name, value in binding_settings(pipeline).items():
+        if saved.get(name, value) != value:
+            raise ConnectorError(
+                f"{pipeline.name}: the state's statistics were made with {name}={saved[name]}, "
+                f"and this pipeline has {value}"
+            )
+
+
+def _as_text(setting: Any) -> str:
+    if isinstance(setting, Mapping):
+        return repr({key: _as_text(part) for key, part in sorted(setting.items(), key=repr)})
+    if isinstance(setting, list):  # of keys, whose order does not matter
+        return repr(sorted(setting, key=repr))
+    return repr(setting)
 
 
 def _load_pipeline(pipeline: Branch, state: Mapping[str, Any], slots: bool) -> None:

@@ -9,6 +9,7 @@ from rlbus.connectors.base import Connector
 from rlbus.connectors.pipeline import wiring
 from rlbus.connectors.pipeline.node import Branch, Node, connectors_in, hold, node_of
 from rlbus.connectors.pipeline.states import load_state, state_of
+from rlbus.connectors.registry import is_stock
 from rlbus.connectors.spaces.layout import Layout
 from rlbus.connectors.state.history import History
 from rlbus.connectors.state.parts import find_parts
@@ -64,8 +65,16 @@ def _twin(pipeline: B, is_view: bool, copies: dict[int, Any]) -> B:
     new.origin = (node.origin or pipeline) if is_view else None
     new.edits, new.outer_action_space = node.edits, node.outer_action_space
     members = [
-        _twin(one, is_view, copies) if isinstance(one, Branch) else copy.deepcopy(one, copies)
+        _twin(one, is_view, copies) if isinstance(one, Branch) else _copied(one, copies)
         for one in node.members
     ]
     hold(twin, members)
+    return twin
+
+
+def _copied(connector: Connector, copies: dict[int, Any]) -> Connector:
+    if not is_stock(connector):
+        return copy.deepcopy(connector, copies)
+    twin = type(connector).__new__(type(connector))  # its own way would run `setup` again
+    vars(twin).update(copy.deepcopy(vars(connector), copies))
     return twin

@@ -17,7 +17,7 @@ from rlbus.connectors.pipeline.node import (
     statistics_of,
     walk,
 )
-from rlbus.connectors.spaces.derived import one_space
+from rlbus.connectors.spaces.derived import one_space, sized_together
 from rlbus.connectors.state.parts import attributes
 
 _LOCK = threading.RLock()  # pipelines on several threads may hold one connector
@@ -123,7 +123,8 @@ class _Wiring:
             setattr(holder, name, value)
 
     def wire_root(self, pipeline: Branch, obs: Any, act: Any, policy_act: Any) -> None:
-        self._wire(pipeline, obs, act, policy_act)
+        with sized_together(obs):
+            self._wire(pipeline, obs, act, policy_act)
         for owner, stats in statistics_of(pipeline).values():
             if (width := owner.statistics_width(stats)) is not None:
                 stats.check_width(width, owner.name)

@@ -17,7 +17,7 @@ MAX_VALUES = 2**26
 
 
 MAX_BYTES, MAX_GROWTH = 2**27, 32
-"""A whole pipeline makes at most this many bytes of one observation, plus this many times its own."""
+"""A pipeline makes at most this many bytes of an observation, plus this many times its size."""
 
 _ROOM: ContextVar[list[int] | None] = ContextVar("rlbus_room", default=None)  # the limit, and used
 

@@ -149,7 +149,9 @@ class Layout:
             if isinstance(space, ARRAY_SPACES):
                 low, high = bounds(space)
                 if arrays.is_tensor(leaf):
-                    leaf, low, high = (arrays.like(x, leaf) for x in map(_floats, (leaf, low, high)))
+                    leaf, low, high = (
+                        arrays.like(x, leaf) for x in map(_floats, (leaf, low, high))
+                    )
                 stray = ~arrays.namespace(leaf).all((leaf >= low) & (leaf <= high))
                 found = stray if found is np.False_ else found | stray
         return found

@@ -79,7 +79,9 @@ class History:
         else:
             if tensor_in(event.obs) is None:
                 values = map_leaves(arrays.to_host, values)
-            windows = map_leaves(lambda one, leaf: one.push(leaf, slots, fresh), self._tracks, values)
+            windows = map_leaves(
+                lambda one, leaf: one.push(leaf, slots, fresh), self._tracks, values
+            )
         self.mark, self._pushed = self.mark + 1, slots
         return windows
 

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rlbus.connectors.stock.base import Stock, beside_obs
 from rlbus.connectors.errors import ConnectorError, name_row
 from rlbus.connectors.spaces.derived import unbounded
 from rlbus.connectors.spaces.layout import Layout, action_rows
 from rlbus.connectors.state.history import History
+from rlbus.connectors.stock.base import Stock, beside_obs
 from rlbus.events import EnvAction, EnvStep
 from rlbus.utils import arrays
 from rlbus.utils.trees import map_leaves

@@ -6,11 +6,11 @@ from typing import Any, ClassVar, NoReturn, Self
 import numpy as np
 from gymnasium import spaces
 
-from rlbus.connectors.stock.base import Stock
-from rlbus.connectors.errors import ConnectorError, name_row
+from rlbus.connectors.errors import name_row
 from rlbus.connectors.registry import stock
 from rlbus.connectors.spaces.layout import Layout, action_rows, to_numpy
 from rlbus.connectors.state.verdicts import refuse_where
+from rlbus.connectors.stock.base import Stock
 from rlbus.events import EnvAction
 from rlbus.utils import arrays
 from rlbus.utils.types import Array, Space
@@ -47,12 +47,16 @@ class _Clamping(Stock):
         if has_floats:
             refuse_where(
                 xp.isnan(values),
-                lambda row, *place: f"{self._layout.name(index)}: expected a number, found NaN in "
-                f"{name_row(event, row)}",
+                lambda row, *place: (
+                    f"{self._layout.name(index)}: expected a number, found NaN in "
+                    f"{name_row(event, row)}"
+                ),
             )
         low, high, *mapping = box.low, box.high, *(self.mapping(index) or ())
         if arrays.is_tensor(values):  # NumPy alone mixes dtypes freely
-            values = arrays.astype(values, float if has_floats or low.dtype.kind == "f" else np.int64)
+            values = arrays.astype(
+                values, float if has_floats or low.dtype.kind == "f" else np.int64
+            )
             low, high, *mapping = (_beside(one, values) for one in (low, high, *mapping))
         if mapping:
             values = values * mapping[0] + mapping[1]

@@ -8,13 +8,13 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from rlbus.connectors.stock.base import Stock
 from rlbus.connectors.errors import ConnectorError, name_row
 from rlbus.connectors.registry import stock
 from rlbus.connectors.spaces.derived import check_size, unbounded
 from rlbus.connectors.spaces.layout import Layout, bounds
-from rlbus.events import EnvStep
 from rlbus.connectors.state.verdicts import refuse_where
+from rlbus.connectors.stock.base import Stock
+from rlbus.events import EnvStep
 from rlbus.utils import arrays
 from rlbus.utils.checks import check_flag, check_list
 from rlbus.utils.types import Array, Flags, Space, Tree

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, Self
 
-from rlbus.connectors.stock.base import Stock, checked_keys, chosen_leaves, warn_of_masks
 from rlbus.connectors.errors import ConnectorError
 from rlbus.connectors.registry import stock
 from rlbus.connectors.spaces.derived import repeated, with_zero
 from rlbus.connectors.spaces.layout import Layout
 from rlbus.connectors.state.history import History
+from rlbus.connectors.stock.base import Stock, checked_keys, chosen_leaves, warn_of_masks
 from rlbus.events import EnvStep
 from rlbus.utils.checks import check_choice, check_count, check_flag
 from rlbus.utils.types import Space
@@ -75,7 +75,11 @@ class FrameStack(Stock):
         self.observation_space = layout.join_spaces(leaves)
         if self.keys is not None:
             entries: Any = observation_space
-            blank = {key: Layout(entries[key], layout.what).zeros() for key in entries if key in self.keys}
+            blank = {
+                key: Layout(entries[key], layout.what).zeros()
+                for key in entries
+                if key in self.keys
+            }
         else:
             blank = layout.zeros()
             if self.num_frames > 1 or self.new_axis:

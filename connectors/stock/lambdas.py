@@ -5,18 +5,18 @@ import types
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, Self, get_args
 
-import numpy as np
 import gymnasium
+import numpy as np
 
 from rlbus.connectors.base import Connector
 from rlbus.connectors.errors import ConnectorError
 from rlbus.connectors.registry import register_connector
 from rlbus.connectors.spaces.layout import Layout
 from rlbus.connectors.state.verdicts import refuse_where
-from rlbus.utils.types import Space
 from rlbus.events import EnvAction, EnvStep
 from rlbus.utils import arrays
 from rlbus.utils.trees import copy_arrays, count_rows
+from rlbus.utils.types import Space
 
 Target = Literal["obs", "reward", "action", "step"]
 
@@ -26,15 +26,17 @@ _REMEDY = (
 )
 
 
-class _Lambda(Connector):
-    _fn: ClassVar[Callable[[Any], Any]]
-    _space: ClassVar[Callable[[Any], Any] | None]
+class Lambda(Connector):
+    """The base of the classes that `lambda_connector` makes."""
+
+    _fn: Callable[[Any], Any]
+    _space: Callable[[Any], Any] | None
     _on: ClassVar[Target]
 
     def setup(self, observation_space: Space, action_space: Space) -> Self:
         super().setup(observation_space, action_space)
         known = action_space if self._on == "action" else observation_space
-        space = type(self)._space
+        space = self._space
         mapped = known if space is None else space(known)
         if not isinstance(mapped, gymnasium.Space):
             raise ConnectorError(f"{self.name}: expected space= to give a space, found {mapped!r}")
@@ -50,7 +52,7 @@ class _Lambda(Connector):
         return hook == ("on_env_action" if self._on == "action" else "on_env_step")
 
     def on_env_step(self, event: EnvStep) -> None:
-        fn, obs = type(self)._fn, event.obs
+        fn, obs = self._fn, event.obs
         # `fn` gets copies, so that one which works in place cannot change the raw values.
         if self._on == "reward":
             event.reward = fn(event.reward.copy())
@@ -70,7 +72,7 @@ class _Lambda(Connector):
         event.obs = self._fitted(obs, event.obs, len(event.first))
 
     def on_env_action(self, event: EnvAction) -> None:
-        output = type(self)._fn(copy_arrays(event.action))
+        output = self._fn(copy_arrays(event.action))
         event.action = self._fitted(event.action, output, count_rows(event.action))
 
     def _fitted(self, before: Any, output: Any, rows: int) -> Any:
@@ -82,8 +84,10 @@ class _Lambda(Connector):
             # Many environments stray outside their own bounds, which is not the function's fault.
             refuse_where(
                 strays & ~arrays.like(self._taken.strays(before), strays),
-                lambda: f"{self._given.what}: expected values within {self._given.space}, "
-                f"found some outside. {_REMEDY}",
+                lambda: (
+                    f"{self._given.what}: expected values within {self._given.space}, "
+                    f"found some outside. {_REMEDY}"
+                ),
             )
         return output
 
@@ -128,7 +132,7 @@ def lambda_connector(
     }
     if on == "reward":
         body["setup"] = Connector.setup
-    return register_connector(name, type(name, (_Lambda,), body), replace=replace)
+    return register_connector(name, type(name, (Lambda,), body), replace=replace)
 
 
 def _fingerprint(value: Any, depth: int = 0) -> Any:

@@ -1,6 +1,6 @@
 """Showing the policy its last actions and rewards."""
 
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 from gymnasium import spaces
@@ -10,11 +10,11 @@ from rlbus.connectors.registry import stock
 from rlbus.connectors.spaces.derived import repeated, unbounded
 from rlbus.connectors.state.history import History
 from rlbus.connectors.stock.action_memory import RemembersActions
-from rlbus.connectors.stock.flatten import Encoder
 from rlbus.connectors.stock.base import beside_obs
-from rlbus.utils.types import Space
+from rlbus.connectors.stock.flatten import Encoder
 from rlbus.events import EnvStep
 from rlbus.utils.checks import check_count
+from rlbus.utils.types import Space
 
 
 @stock

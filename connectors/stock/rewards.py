@@ -5,12 +5,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from rlbus.connectors.stock.base import Stock
 from rlbus import kernels
 from rlbus.connectors.errors import ConnectorError, name_row
 from rlbus.connectors.registry import stock
 from rlbus.connectors.state.history import History
 from rlbus.connectors.state.statistics import RunningStats
+from rlbus.connectors.stock.base import Stock
 from rlbus.events import EnvStep
 from rlbus.utils.checks import check_flag, check_limit, check_number
 

@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from rlbus.connectors.base import Connector
@@ -28,6 +29,9 @@ def pipeline_from_config(config: Any) -> Pipeline:
 
     >>> [member.name for member in pipeline_from_config({"clip_rewards": True})]
     ['ClipReward', 'Flatten', 'ConvertToNumpy', 'ImmutableActions']
+
+    Raises:
+        ConnectorError: A setting has a value that RLlib does not know.
     """
 
     def choice(key: str, valid: tuple[Any, ...]) -> Any:
@@ -36,7 +40,11 @@ def pipeline_from_config(config: Any) -> Pipeline:
             raise ConnectorError(f"{key} must be one of {list(valid)}, found {value!r}")
         return value
 
-    is_atari = choice("is_atari", _FLAG)
+    is_atari = choice("is_atari", (None, False, True))
+    if is_atari is None:  # `config.to_dict()` leaves it out
+        is_atari = choice("_is_atari", (None, False, True))
+    if is_atari is None:
+        is_atari = _names_atari(_setting(config, "env", None))
     members: list[Connector] = _reward_clipping(_setting(config, "clip_rewards", None), is_atari)
     preference = choice("preprocessor_pref", ("deepmind", "rllib", None))
     is_skipped = preference is None or (preference == "deepmind" and is_atari)
@@ -56,6 +64,15 @@ def pipeline_from_config(config: Any) -> Pipeline:
 def _setting(config: Any, key: str, default: Any) -> Any:
     return (
         config.get(key, default) if isinstance(config, Mapping) else getattr(config, key, default)
+    )
+
+
+def _names_atari(env: Any) -> bool:
+    if not isinstance(env, str):
+        return False
+    spec = gymnasium.registry.get(env)
+    return env.startswith(("ALE/", "ale_py:")) or str(spec and spec.entry_point).startswith(
+        "ale_py"
     )
 
 

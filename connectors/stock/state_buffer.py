@@ -7,16 +7,15 @@ from typing import Any, Self
 import numpy as np
 from gymnasium import spaces
 
-from rlbus.connectors.stock.base import Stock, beside_obs
 from rlbus.connectors.errors import ConnectorError
 from rlbus.connectors.registry import stock
 from rlbus.connectors.spaces.derived import unbounded
 from rlbus.connectors.spaces.layout import Layout, to_numpy
 from rlbus.connectors.state.history import History
-from rlbus.utils.types import Space
+from rlbus.connectors.stock.base import Stock, beside_obs
 from rlbus.events import EnvAction, EnvStep
 from rlbus.utils.trees import count_rows, is_state
-from rlbus.utils.types import Tree
+from rlbus.utils.types import Space, Tree
 
 
 @stock

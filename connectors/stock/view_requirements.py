@@ -16,10 +16,10 @@ from rlbus.connectors.spaces.layout import Layout
 from rlbus.connectors.state.history import History
 from rlbus.connectors.stock.action_memory import RemembersActions
 from rlbus.connectors.stock.base import beside_obs
-from rlbus.utils.types import Space
 from rlbus.events import EnvStep
 from rlbus.utils import arrays
 from rlbus.utils.trees import map_leaves
+from rlbus.utils.types import Space
 
 # The newest shift that exists while acting: the action and reward at 0 are still to come.
 _NEWEST = {"obs": 0, "actions": -1, "rewards": -1}
@@ -80,7 +80,7 @@ class Views(RemembersActions):
         ConnectorError: A view names another column, or a step that is still to come.
     """
 
-    binding_settings: ClassVar[tuple[str, ...]] = ("views",)
+    binding_settings: ClassVar[tuple[str, ...]] = ("columns",)
 
     def __init__(self, views: Mapping[str, ViewRequirement | Mapping[str, Any]]) -> None:
         if not isinstance(views, Mapping) or not views:
@@ -103,6 +103,11 @@ class Views(RemembersActions):
                 )
             depth = _NEWEST[column] - min(view.offsets) + 1
             self._depths[column] = max(self._depths.get(column, 0), depth)
+
+    @property
+    def columns(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """The column and the offsets of each view."""
+        return {name: (view.data_col or name, view.offsets) for name, view in self.views.items()}
 
     @property
     def replay_needs(self) -> tuple[str, ...]:

@@ -73,7 +73,11 @@ class WandB(Tracker):
         if _AXIS in values and values[_AXIS] != step:
             values[f"result/{_AXIS}"] = values[_AXIS]
         # W&B drops a row whose own step goes back, as after a restore, or stands still.
-        own = max(step, self.run.step) if self._is_own and self.run.settings.mode != "shared" else None
+        own = (
+            max(step, self.run.step)
+            if self._is_own and self.run.settings.mode != "shared"
+            else None
+        )
         self.run.log({**values, _AXIS: step}, step=own, commit=commit)
 
     def _finish(self, end: AlgorithmEnd) -> None:

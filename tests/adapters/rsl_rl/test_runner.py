@@ -102,7 +102,10 @@ def test_evaluation_scores_the_policy_and_leaves_training_alone(actor):
         torch.manual_seed(0)
         pipeline, made = Pipeline([MeanStdFilter(), FrameStack(2)]), []
         with Bus() as bus:
-            runner, results = ppo(wrap(Stairs(), bus, pipeline), actor=actor), heard(bus, TrainResult)
+            runner, results = (
+                ppo(wrap(Stairs(), bus, pipeline), actor=actor),
+                heard(bus, TrainResult),
+            )
 
             def make_env():
                 made.append(Stairs(2))
@@ -129,7 +132,7 @@ def test_evaluation_refuses_the_training_environment(bus):
     inner = Stairs()
     runner = ppo(wrap(inner, bus))
     bus.add(Evaluate(lambda: inner, lambda obs: torch.zeros(4, 1)))
-    with pytest.raises(ValueError, match="on a bus already|training"):
+    with pytest.raises(ValueError, match=r"on a bus already|training"):
         learn(runner, bus, 1)
     assert not inner.closed
 
@@ -164,7 +167,7 @@ def test_a_checkpoint_brings_back_the_runner_and_the_statistics(tmp_path):
 def test_sac_learns_behind_frames_and_is_refused_moving_statistics(bus):
     with wrap(Stairs(), bus, Pipeline([MeanStdFilter()])) as env:
         runner = sac(env)
-        with pytest.raises(ConnectorError, match="replay buffer would mix"):
+        with pytest.raises(ConnectorError, match=r"replay buffer would mix"):
             learn(runner, bus, 1)
     runner = sac(wrap(Stairs(), bus, Pipeline([FrameStack(2)])))
     before = weights(runner)
@@ -175,5 +178,5 @@ def test_sac_learns_behind_frames_and_is_refused_moving_statistics(bus):
 def test_the_runner_must_be_on_this_bus(bus):
     with Bus() as other:
         for env in (Stairs(), wrap(Stairs(), other)):
-            with pytest.raises(ValueError, match="with this bus"):
+            with pytest.raises(ValueError, match=r"with this bus"):
                 learn(ppo(env), bus, 1)

@@ -47,7 +47,7 @@ class Feed(StreamHandler):
         self.num_envs = num_envs
         self.pipeline = pipeline
         self.memory = dict(memory or {})
-        self.tracker = EpisodeTracker(history, env=env)
+        self.tracker = EpisodeTracker(history, env=env, copies=False)  # the wrappers make them
         created = EnvironmentCreated(
             observation_space=observation_space,
             action_space=action_space,

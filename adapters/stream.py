@@ -10,10 +10,19 @@ from gymnasium import spaces
 from rlbus.adapters import crossing
 from rlbus.adapters.feed import Actions, Feed
 from rlbus.connectors import ConnectorError, Pipeline
+from rlbus.connectors.spaces.derived import unbounded
 from rlbus.events import Bus, EnvReset, EnvStep
 from rlbus.utils import arrays
 from rlbus.utils.checks import check_count
-from rlbus.utils.trees import copy_arrays, count_rows, is_batch, leaves, take_rows, with_rows
+from rlbus.utils.trees import (
+    copy_arrays,
+    count_rows,
+    is_batch,
+    leaves,
+    take_rows,
+    tensor_in,
+    with_rows,
+)
 from rlbus.utils.types import Array, Flags, Info, Space, Tree
 
 _NO_ACTIONS = Actions(None, None, None)
@@ -98,7 +107,7 @@ class Stream:
         )
         self.observation_space = feed.observation_space
         self.action_space = None if action_space is _UNKNOWN else feed.action_space
-        self._env_action_space = action_space
+        self._env_action_space = _UNKNOWN if action_space is None else action_space
         self._actions = _NO_ACTIONS
 
     def reset(self, obs: Tree, info: Info = None) -> Tree:
@@ -119,7 +128,7 @@ class Stream:
         raw = copy_arrays(self._whole("obs", obs))
         if (pipeline := feed.pipeline) is not None and self.observation_space is None:
             if pipeline.input_spaces is None:
-                pipeline.setup(_space_of(raw), self._env_action_space)
+                pipeline.setup(space_of_rows(raw), self._env_action_space)
             self.observation_space = pipeline.observation_space
         feed.bus.emit(EnvReset(slots=np.arange(self.num_envs), source=feed.source))
         feed.memory.update(last=raw, began=None, first=None)
@@ -141,7 +150,7 @@ class Stream:
             RuntimeError: `reset` has not been called.
             ValueError: `action` does not have a row for each slot.
         """
-        example = crossing.tensor_in(self._last())
+        example = tensor_in(self._last())
         self._actions = self._feed.choose(self._whole("action", action), extras)
         return crossing.in_kind(self._actions.for_env, example)
 
@@ -190,11 +199,12 @@ class Stream:
             action=self._actions.action,
             policy_action=self._actions.policy_action,
             info=info,
+            repeated=done if ended.size and final_obs is None else None,
             source=feed.source,
         )
         self._actions = _NO_ACTIONS
         if ended.size:
-            start = EnvStep.start(copy_arrays(take_rows(obs, ended)), ended, source=feed.source)
+            start = EnvStep.start(take_rows(obs, ended), ended, source=feed.source)
             feed.memory.update(last=last, began=ended, first=start.obs)
             feed.emit(step, start)
             next_obs = crossing.for_caller(step.obs, last)
@@ -204,6 +214,28 @@ class Stream:
             feed.emit(step)
             obs = next_obs = crossing.for_caller(step.obs, last)
         return StreamStep(obs, crossing.rewards_for_caller(step.reward, rewards, reward), next_obs)
+
+    def record(self, rewards: Array, terminated: Array, truncated: Array) -> None:
+        """Take a whole rollout after the fact, in place of `reset` and `step`.
+
+        It moves the clock and ends the episodes, which may span calls and hold only rewards. No
+        `EnvStep` is emitted, so a pipeline has nothing to work on.
+
+        Args:
+            rewards: `(T, slots)` raw rewards, in any array library.
+            terminated: `(T, slots)` flags.
+            truncated: `(T, slots)` flags.
+
+        Raises:
+            RuntimeError: This stream has been used with `reset` and `step`.
+            ValueError: An argument is not `(T, slots)`. Nothing changes.
+        """
+        self._feed.check_open()
+        if self._feed.memory["last"] is not None:
+            raise RuntimeError("record takes the place of reset and step, and would count twice")
+        outcome = crossing.outcome_on_host(rewards, terminated, truncated)
+        steps = np.shape(outcome[0])[:1]
+        self._feed.tracker.record(*_checked_outcome(outcome, (*steps, self.num_envs)))
 
     def close(self) -> None:
         """Abort the open episodes and leave the bus."""
@@ -239,7 +271,7 @@ class Stream:
 
 def _checked_outcome(outcome: Any, shape: tuple[int, ...]) -> list[Any]:
     """Return copies of the rewards and the two kinds of flag, which must have this shape."""
-    checked = []
+    checked: list[Any] = []
     for name, values in zip(("reward", "terminated", "truncated"), outcome, strict=True):
         array = np.asarray(values)
         if array.shape != shape or array.dtype.kind not in "fiub":
@@ -266,18 +298,14 @@ def _spaces_for(pipeline: Pipeline, *given: Space | None) -> list[Space | None]:
     return [obs, _UNKNOWN if action is None else action]
 
 
-def _space_of(batch: Tree) -> Space:
+def space_of_rows(batch: Tree) -> Space:
     """Return boxes with no bounds, in the form of one row."""
     if isinstance(batch, Mapping):
-        return spaces.Dict([(key, _space_of(part)) for key, part in batch.items()])
+        return spaces.Dict([(key, space_of_rows(part)) for key, part in batch.items()])
     if isinstance(batch, tuple):
-        return spaces.Tuple(map(_space_of, batch))
+        return spaces.Tuple(map(space_of_rows, batch))
     if not arrays.is_array(batch) or arrays.dtype_of(batch).kind not in "fiub":
         raise ConnectorError(
             f"Stream needs observation_space, as it cannot tell one from {arrays.describe(batch)}"
         )
-    dtype, shape = arrays.dtype_of(batch), tuple(batch.shape[1:])
-    if dtype.kind == "f":
-        return spaces.Box(-np.inf, np.inf, shape, dtype.type)
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return spaces.Box(low, high, shape, dtype.type)
+    return unbounded(tuple(batch.shape[1:]), arrays.dtype_of(batch))

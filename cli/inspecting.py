@@ -1,6 +1,7 @@
 """What a saved pipeline or a checkpoint holds, as lines of text."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,11 @@ import numpy as np
 
 from rlbus.checkpoints.directory import describe_checkpoint
 from rlbus.cli.text import date
-from rlbus.connectors import Pipeline
+from rlbus.connectors import Pipeline, registry
+from rlbus.connectors.pipeline import saving
+from rlbus.connectors.spaces.derived import brief, space_from_data
 from rlbus.utils.text import number
+from rlbus.utils.trees import is_container, is_mapping, leaves_with_paths
 
 _SHOWN = 8
 
@@ -25,12 +29,54 @@ def describe(path: Path) -> list[str]:
         return list(_outline(found, ""))
     if path.name.endswith((".jsonl", ".jsonl.gz")):
         raise ValueError(f"{path} is named as a trace; rlbus summary and rlbus show read those")
-    return list(_pipeline(Pipeline.load(path, training=True)))
+    data = saving.read(path)
+    if unknown := _unregistered(data):
+        try:
+            return [*_as_written(data), f"to load it, first register {', '.join(unknown)}"]
+        except (KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"cannot read {path}: it is damaged ({error!r:.200})") from None
+    pipeline = Pipeline.load(path, training=True)
+    return [*str(pipeline).split("\n"), *_statistics(pipeline.get_statistics())]
 
 
-def _pipeline(pipeline: Pipeline) -> Iterator[str]:
-    yield from str(pipeline).split("\n")
-    for name, moments in pipeline.get_statistics().items():
+def _unregistered(data: Any) -> list[str]:
+    """Return the names in a file that no class has here, as those of a user's own connectors."""
+    entry = data.get("pipeline") if isinstance(data, dict) else None
+    names = (
+        node["name"] for _, node in leaves_with_paths(entry, _is_above_entry) if _is_entry(node)
+    )
+    return [name for name in dict.fromkeys(names) if not registry.is_registered(name)]
+
+
+def _is_entry(node: Any) -> bool:
+    is_named = isinstance(node, dict) and isinstance(node.get("name"), str)
+    return is_named and node["name"] not in ("Pipeline", "PerAgent") and "params" in node
+
+
+def _is_above_entry(node: Any) -> bool:
+    return is_container(node) and not _is_entry(node)
+
+
+def _as_written(data: dict[str, Any]) -> Iterator[str]:
+    """Describe a pipeline from its file alone, with no connector built."""
+    yield str(data["pipeline"]["name"])
+    for path, node in leaves_with_paths(data["pipeline"], _is_above_entry):
+        if _is_entry(node):
+            place = ".".join(str(key) for above, key in pairwise(path) if above == "connectors")
+            settings = ", ".join(f"{key}={value!r:.80}" for key, value in node["params"].items())
+            yield f"  {place}: {node['name']}({settings})"
+    for label, space in zip(("obs", "action"), data["state"]["spaces"] or (), strict=False):
+        yield f"{label} of the environment: {brief(space_from_data(space))}"
+    parts = leaves_with_paths(
+        data["state"], lambda node: is_mapping(node) and "squares" not in node
+    )
+    found = {"/".join(map(str, path)): part for path, part in parts if is_mapping(part)}
+    names = (name.replace("members/", "").replace("/statistics/", ".") for name in found)
+    yield from _statistics(dict(zip(names, found.values(), strict=True)))
+
+
+def _statistics(statistics: dict[str, Any]) -> Iterator[str]:
+    for name, moments in statistics.items():
         count = moments["count"]
         yield f"{name}: {count:,} samples"
         if count:

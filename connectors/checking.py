@@ -220,7 +220,10 @@ class _Check:
         for one, column in zip((plain, pipeline), columns, strict=True):
             one(PostprocessTrajectory(postprocessed_batch=column, agent_id=self.first_agent))
         self.require_kind(columns[1], example)
-        self.require(_same(*columns, 1e-4), "its columns differ between tensors and NumPy arrays")
+        self.require(
+            _same(columns[0], columns[1], 1e-4),
+            "its columns differ between tensors and NumPy arrays",
+        )
 
     def require_kind(self, tree: Any, example: Array) -> None:
         for leaf in filter(arrays.is_array, leaves(tree)):

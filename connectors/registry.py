@@ -53,6 +53,10 @@ def get_connector(name: str, /, **params: Any) -> Connector:
         raise ConnectorError(f"{name}: cannot be built from {params!r:.200}: {error}") from error
 
 
+def is_registered(name: str) -> bool:
+    return name in _REGISTRY
+
+
 def stock(cls: C) -> C:
     """Register one of the library's connectors under its own name."""
     return register_connector(cls.__name__, cls)

@@ -6,6 +6,7 @@ from typing import Any
 
 from rlbus.events import Bus, Event, HandlerGroup, event_classes, hooks_of
 from rlbus.events.bus.hooks import check_callable
+from rlbus.utils.aliases import also_takes
 from rlbus.utils.containers import force_list
 
 Function = Callable[[Any], Any]
@@ -70,9 +71,11 @@ class Recorder(Callback):
         self.events: list[Event] = []
 
     def on_event(self, event: Event) -> None:
+        """Keep the event."""
         self.events.append(event)
 
 
+@also_takes(callback_name="name", callbacks_objects="objects", callbacks_functions="functions")
 def make_callback(
     name: str,
     objects: Any = None,

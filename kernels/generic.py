@@ -3,7 +3,7 @@
 Flags, slots, rewards and returns are NumPy arrays, since events keep those on the host.
 """
 
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -99,7 +99,7 @@ def update_moments(moments: M, rows: Any, left_out: Flags | None, /) -> M | None
     count, total = before + rows.shape[0], ones @ gaps
     shift = total / count
     gained = xp.maximum(ones @ (gaps * gaps) - total * shift, 0.0)
-    return type(moments)(count, origin + shift, squares + gained)  # type: ignore[call-arg,arg-type]
+    return cast(M, cast(Any, type(moments))(count, origin + shift, squares + gained))
 
 
 def normalize(

@@ -23,6 +23,7 @@ from rlbus.events import (
     event_classes,
 )
 from rlbus.traces.analysis.runs import lines_by_run, read_runs
+from rlbus.traces.endings import Endings
 from rlbus.traces.format.encoding import decoded_data, is_branch
 from rlbus.traces.format.lines import fields_of
 from rlbus.traces.format.reading import Line, Reader, TraceWarning
@@ -48,15 +49,26 @@ def replay(
 ) -> int:
     """Emit a trace's lines on `bus` with the clock as recorded, and return how many were emitted.
 
-    `run` picks one run of the file by its index. Work that a resume undid is left out, as it was
-    lost to the live handlers too, unless `undone` is set. The whole file is checked before
-    anything is emitted, and the replay ends as soon as a handler requests a stop.
+    The whole file is checked before anything is emitted, and the replay ends as soon as a handler
+    requests a stop. `EpisodeEnd` and `EpisodesEnded` both come, whichever the trace holds.
+
+    Args:
+        path: A plain or `.gz` trace, or `"-"` for standard input.
+        bus: The bus whose handlers hear it.
+        run: One run of the file, by its index. By default, all.
+        undone: Whether to include work that a resume undid, which the live handlers lost too.
+        skip_bad: Skip damaged lines, and count them in one `TraceWarning`.
+
+    Raises:
+        TraceError: The file is missing, damaged, empty or not a trace.
+        IndexError: It has no such run.
     """
     reader = Reader(path, skip_bad=skip_bad)
+    reader.keep()
     runs = read_runs(reader)
     if run is not None and not -len(runs) <= run < len(runs):
         raise IndexError(f"{path} holds {len(runs)} run(s), so there is no run {run}")
-    builder = _Builder()
+    builder, endings = _Builder(), Endings(bus)
     skipped: Counter[str] = Counter()
     count = cut = 0
     outer_name = bus.run_name
@@ -75,7 +87,7 @@ def replay(
                 skipped[f"{line['event']!r:.60} ({why})"] += 1
                 continue
             bus.run_name = line["run"]
-            bus.relay(event)
+            endings.relay(event)
             count += 1
             cut += "cut" in line
     finally:

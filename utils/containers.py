@@ -6,20 +6,22 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 
-def force_list(elements: Any = None) -> list[Any]:
+def force_list(elements: Any = None, to_tuple: bool = False) -> Any:
     """Copy a plain list, tuple, set or deque; wrap anything else. `None` gives an empty list.
+
+    With `to_tuple`, the result is a tuple.
 
     >>> force_list((1, 2)), force_list("ab"), force_list(None)
     ([1, 2], ['ab'], [])
     """
-    if elements is None:
-        return []
-    return list(elements) if type(elements) in (list, tuple, set, deque) else [elements]
+    is_plain = type(elements) in (list, tuple, set, deque)
+    items = elements if is_plain else [] if elements is None else [elements]
+    return tuple(items) if to_tuple else list(items)
 
 
-def force_tuple(elements: Any = None) -> tuple[Any, ...]:
+def force_tuple(elements: Any = None, to_tuple: bool = True) -> Any:
     """As `force_list`, giving a tuple."""
-    return tuple(force_list(elements))
+    return force_list(elements, to_tuple)
 
 
 def add_mixins(base: type, mixins: Sequence[type] | None, reversed: bool = False) -> type:

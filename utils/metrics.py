@@ -1,16 +1,20 @@
 """A store of logged values that reduces them, and merges those of other processes."""
 
+import math
 import threading
 import time
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from rlbus.utils.aliases import also_takes
 from rlbus.utils.reductions import Reduction, Summary
 
 Path = tuple[Hashable, ...]
 Key = str | Path
 Snapshot = list[dict[str, Any]]
+
+_CHOOSING = {"ema_coeff", "percentiles"}  # the settings that imply a reduction
 
 MAX_KEYS = 10_000
 """The most keys in one logger. More usually means that an id has become part of a key."""
@@ -44,16 +48,36 @@ class MetricsLogger:
         window: int | None = None,
         *,
         ema_coeff: float | None = None,
-        percentiles: Sequence[float] | None = None,
+        percentiles: Sequence[float] | bool | None = None,
+        clear_on_reduce: bool | None = None,
+        with_throughput: bool | None = None,
+        reduce_per_index_on_aggregate: bool | None = None,
     ) -> None:
-        """Log one value. `reduce` defaults to `"mean"` with a window, and otherwise to `"ema"`.
+        """Log one value. The first call fixes a key's settings, and later ones may leave them out.
 
-        The first call fixes a key's settings. Later ones may leave them out, but not change them.
+        Args:
+            key: A name, or a tuple of names.
+            value: One number, or anything for `"item"` and `"item_series"`.
+            reduce: How values are joined: by default `"mean"` with a window, and else `"ema"`.
+            window: How many of the latest values count.
+            ema_coeff: For `"ema"`, the weight of a new value. By default 0.01.
+            percentiles: For `"percentiles"`, which ones, from 0 to 100.
+            clear_on_reduce: As in RLlib, `False` makes a `"sum"` a `"lifetime_sum"`.
+            with_throughput: Taken for RLlib's callbacks. No rate is kept.
+            reduce_per_index_on_aggregate: Taken for RLlib's callbacks, and unused there too.
+
+        Raises:
+            TypeError: The value is not one number.
+            ValueError: A setting is not valid, or differs from the key's.
         """
         path = _path(key)
+        if reduce == "sum" and clear_on_reduce is False:
+            reduce = "lifetime_sum"
+        if isinstance(percentiles, bool):
+            reduce, percentiles = reduce or ("percentiles" if percentiles else None), None
         given: dict[str, Any] = {
             "reduce": reduce,
-            "window": window,
+            "window": (window := None if window == math.inf else window),
             "ema_coeff": ema_coeff,
             "percentiles": None if percentiles is None else list(percentiles),
         }
@@ -68,8 +92,9 @@ class MetricsLogger:
                 given["reduce"] = default if percentiles is None else "percentiles"
             summary = Summary(**given)
             summary.push(value)
-            self._insert(path, summary)
+            _insert(self._summaries, self._branches, path, summary)
 
+    @also_takes(value_dict="values")
     def log_dict(
         self,
         values: Mapping[Any, Any],
@@ -85,7 +110,8 @@ class MetricsLogger:
             if isinstance(value, Mapping):
                 self.log_dict(value, path, reduce, window, **settings)
             else:
-                by_default = reduce is None and not settings and path not in self._summaries
+                is_new = path not in self._summaries
+                by_default = reduce is None and is_new and not settings.keys() & _CHOOSING
                 self.log_value(path, value, "mean" if by_default else reduce, window, **settings)
 
     @contextmanager
@@ -97,18 +123,35 @@ class MetricsLogger:
         yield
         self.log_value(key, time.perf_counter() - start, reduce, window, **settings)
 
-    def peek(self, key: Key | None = None, default: Any = None) -> Any:
+    def __contains__(self, key: Key) -> bool:
+        return _path(key) in self._summaries or _path(key) in self._branches
+
+    def delete(self, *key: Any, key_error: bool = True) -> None:
+        """Forget a key or a branch, with its settings. A missing one raises if `key_error`."""
+        path = _path(key[0] if len(key) == 1 else key)
+        with self._lock:
+            if path not in self and key_error:
+                raise KeyError(f"nothing was logged under {path!r}")
+            self._replace(pair for pair in self._summaries.items() if pair[0][: len(path)] != path)
+
+    def reset(self) -> None:
+        """Forget every key."""
+        self._replace(())
+
+    @also_takes(latest_merged_only=None)
+    def peek(self, key: Key | None = None, default: Any = None, compile: bool = True) -> Any:
         """Read a key, a branch or everything, and clear nothing. An emptied key reads as NaN.
 
-        A missing key raises `KeyError` unless there is a `default`.
+        A missing key raises `KeyError` unless there is a `default`. Without `compile`, a number
+        comes in a list of one, as in RLlib.
         """
         path = () if key is None else _path(key)
         with self._lock:
             if path in self._summaries:
-                return self._summaries[path].read()
+                return _read(self._summaries[path], compile)
             if not path or path in self._branches:
                 return _nest(
-                    (at[len(path) :], summary.read())
+                    (at[len(path) :], _read(summary, compile))
                     for at, summary in self._summaries.items()
                     if at[: len(path)] == path
                 )
@@ -145,12 +188,14 @@ class MetricsLogger:
                     summary.clear()
         return snapshot
 
+    @also_takes(stats_dicts="snapshots")
     def aggregate(self, snapshots: Iterable[Snapshot], key: Key | None = None) -> None:
         """Merge other loggers' snapshots, under `key` if given: all of them, or on error none."""
         prefix = () if key is None else _path(key)
         with self._lock:
-            merged = MetricsLogger()
-            merged.load_state_dict(self.state_dict())
+            merged = {
+                at: Summary.from_state(one.state_dict()) for at, one in self._summaries.items()
+            }
             for snapshot in snapshots:
                 if not isinstance(snapshot, list):
                     raise TypeError(
@@ -159,31 +204,44 @@ class MetricsLogger:
                 for part in snapshot:
                     path = (*prefix, *part["key"])
                     with _naming(path):
-                        if path not in merged._summaries:
-                            merged._insert(path, Summary(**part["settings"]))
-                        _check_settings(merged._summaries[path], part["settings"])
-                        merged._summaries[path].merge(part["value"], part["weight"])
-            self._summaries, self._branches = merged._summaries, merged._branches
+                        if path not in merged:
+                            merged[path] = Summary(**part["settings"])
+                        _check_settings(merged[path], part["settings"])
+                        merged[path].merge(part["value"], part["weight"])
+            self._replace(merged.items())
 
     def state_dict(self) -> dict[str, Any]:
+        """Return every key's settings and values."""
         with self._lock:
             return {"keys": [(path, one.state_dict()) for path, one in self._summaries.items()]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        loaded = MetricsLogger()
-        for path, saved in state["keys"]:
-            loaded._insert(tuple(path), Summary.from_state(saved))
-        with self._lock:
-            self._summaries, self._branches = loaded._summaries, loaded._branches
+        """Take back what `state_dict` gave."""
+        self._replace((tuple(path), Summary.from_state(saved)) for path, saved in state["keys"])
 
-    def _insert(self, path: Path, summary: Summary) -> None:
-        above = [path[:depth] for depth in range(1, len(path))]
-        if path in self._branches or any(one in self._summaries for one in above):
-            raise ValueError("a key cannot hold both a value and other keys")
-        if len(self._summaries) >= MAX_KEYS:
-            raise ValueError(f"a logger holds at most {MAX_KEYS:,} keys")
-        self._summaries[path] = summary
-        self._branches.update(above)
+    def _replace(self, pairs: Iterable[tuple[Path, Summary]]) -> None:
+        summaries: dict[Path, Summary] = {}
+        branches: set[Path] = set()
+        for path, summary in pairs:
+            with _naming(path):
+                _insert(summaries, branches, path, summary)
+        with self._lock:
+            self._summaries, self._branches = summaries, branches
+
+
+def _insert(summaries: dict[Path, Summary], branches: set[Path], path: Path, new: Summary) -> None:
+    above = [path[:depth] for depth in range(1, len(path))]
+    if path in branches or any(one in summaries for one in above):
+        raise ValueError("a key cannot hold both a value and other keys")
+    if len(summaries) >= MAX_KEYS:
+        raise ValueError(f"a logger holds at most {MAX_KEYS:,} keys")
+    summaries[path] = new
+    branches.update(above)
+
+
+def _read(summary: Summary, compile: bool) -> Any:
+    value = summary.read()
+    return value if compile or isinstance(value, list | dict) else [value]
 
 
 def _path(key: Key) -> Path:

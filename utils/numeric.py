@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from rlbus.utils.aliases import also_takes
+
 SMALL_NUMBER = 1e-6
 LARGE_INTEGER = 100_000_000
 MIN_LOG_NN_OUTPUT = -5
@@ -61,6 +63,7 @@ def one_hot(
     return np.where(indices[..., None] == np.arange(depth), on_value, off_value).astype(dtype)
 
 
+@also_takes(framework=None)
 def fc(x: ArrayLike, weights: ArrayLike, biases: ArrayLike | None = None) -> Array:
     """`x @ weights + biases`. The weights are `(inputs, outputs)`, so transpose PyTorch's."""
     product = np.matmul(x, weights)

@@ -8,12 +8,15 @@ from itertools import pairwise
 
 from attrs import Attribute, field, frozen
 
+from rlbus.utils.aliases import also_takes
+
 
 class Schedule(ABC):
     """A function of time, read as `schedule(t)` or `schedule.value(t)`."""
 
     @abstractmethod
-    def value(self, t: float) -> float: ...
+    def value(self, t: float) -> float:
+        """Return the value at time `t`."""
 
     def __call__(self, t: float) -> float:
         return self.value(t)
@@ -24,6 +27,7 @@ def _positive(schedule: Schedule, attribute: "Attribute[float]", value: float) -
         raise ValueError(f"{attribute.name} must be a positive number, found {value!r}")
 
 
+@also_takes(framework=None)
 @frozen
 class ConstantSchedule(Schedule):
     """Always `value`."""
@@ -34,6 +38,7 @@ class ConstantSchedule(Schedule):
         return self._value
 
 
+@also_takes(framework=None)
 @frozen
 class PolynomialSchedule(Schedule):
     """Goes from `initial_p` to `final_p` as `(1 - t / schedule_timesteps) ** power`, then holds."""
@@ -48,6 +53,7 @@ class PolynomialSchedule(Schedule):
         return float(self.final_p + (self.initial_p - self.final_p) * left**self.power)
 
 
+@also_takes(framework=None)
 @frozen
 class LinearSchedule(PolynomialSchedule):
     """Goes in a straight line from `initial_p` to `final_p`, then holds.
@@ -60,6 +66,7 @@ class LinearSchedule(PolynomialSchedule):
     power: float = field(default=1.0, init=False, repr=False)
 
 
+@also_takes(framework=None)
 @frozen
 class ExponentialSchedule(Schedule):
     """Starts at `initial_p`, and shrinks by `decay_rate` every `schedule_timesteps`, for ever."""
@@ -83,6 +90,7 @@ def _endpoints(given: Iterable[Iterable[float]]) -> tuple[tuple[float, float], .
     return points
 
 
+@also_takes(framework=None)
 @frozen
 class PiecewiseSchedule(Schedule):
     """Interpolates between `(t, value)` endpoints. A repeated `t` makes a jump.

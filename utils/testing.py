@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rlbus.utils.reductions import as_number
+from rlbus.utils import arrays
+from rlbus.utils.aliases import also_takes
+from rlbus.utils.checks import as_number
 
 R = TypeVar("R", bound=Mapping[str, Any])
 
@@ -68,8 +70,7 @@ def difference(x: Any, y: Any, atol: float = 0, rtol: float = 0, at: str = "x") 
 
 
 def _plain(value: Any) -> Any:
-    if hasattr(value, "detach") and hasattr(value, "cpu"):  # a PyTorch tensor
-        value = value.detach().cpu().numpy()
+    value = arrays.to_host(value)
     if isinstance(value, np.ndarray) and not _is_numeric(value):
         return value.tolist()
     return list(value) if isinstance(value, tuple | deque) else value
@@ -95,6 +96,7 @@ def _same(x: Any, y: Any, atol: float, rtol: float) -> bool:
     return bool(np.allclose(x, y, rtol, atol, equal_nan=True))
 
 
+@also_takes(train_results="results")
 def check_train_results(results: R) -> R:
     """Assert that a result holds the figures of `Metrics`, as numbers that agree, and return it.
 

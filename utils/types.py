@@ -4,7 +4,7 @@ The core imports no framework, so a type checker sees an array, and a tree of th
 """
 
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 else:
     Space = Any  # gymnasium is slow to import, and the bus does not need it
 
-Spaces: TypeAlias = Space | Mapping[Hashable, Space]
+Spaces: TypeAlias = Space | Mapping[Any, Space]
 """One `Space`, or a plain dict of them by agent."""
 
 State: TypeAlias = dict[str, Any]

@@ -44,8 +44,7 @@ def wrap(
 ) -> BusEnv | BusVectorEnv:
     """Return a wrapper of the same kind that emits step and episode events and runs the pipeline.
 
-    `history` is how many steps back episodes keep observations, actions and infos. Give
-    `autoreset_mode` only for an environment that does not say, or says wrongly, which it follows.
+    Put it outside every wrapper that ends episodes or changes rewards.
 
     >>> import gymnasium
     >>> with Bus() as bus, wrap(gymnasium.make_vec("CartPole-v1", 3), bus) as envs:
@@ -53,6 +52,19 @@ def wrap(
     ...     _ = envs.step(envs.action_space.sample())
     >>> bus.clock.steps
     3
+
+    Args:
+        env: A single or a vector environment. A vector of tensors gives tensors.
+        bus: The bus that hears its events.
+        pipeline: Transforms its observations, rewards and actions.
+        source: The source of its events.
+        history: How many steps back episodes keep observations, actions and infos. `None` is all.
+        autoreset_mode: Only for an environment that does not say, or says wrongly, which it follows.
+
+    Raises:
+        TypeError: `env` is not gymnasium's.
+        ValueError: The source has a live environment, or the autoreset mode is not known.
+        ConnectorError: The pipeline does not fit the spaces, or is attached elsewhere.
     """
     mode = None if autoreset_mode is None else _named_mode(autoreset_mode)
     if isinstance(env, VectorEnv):

@@ -37,7 +37,7 @@ class Translator:
 
     def _ended(self, step: EnvStep) -> Flags:
         """Return the rows that end, or raise if the way in which they do belies the mode."""
-        done = step.terminated | step.truncated
+        done: Flags = step.terminated | step.truncated
         expected = self.mode is AutoresetMode.SAME_STEP
         if self.finals.are_in(step.info) != expected and kernels.any_set(done):
             raise RuntimeError(

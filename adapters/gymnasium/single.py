@@ -17,6 +17,7 @@ from rlbus.connectors import ConnectorError, Pipeline
 from rlbus.connectors.spaces.layout import Layout, add_row_axis
 from rlbus.events import Bus, EnvReset, EnvStep
 from rlbus.events.types.infos import SingleInfo
+from rlbus.events.types.step import check_reward
 from rlbus.utils.trees import copy_arrays, take_rows
 
 
@@ -74,6 +75,7 @@ class BusEnv(Wrapper[Any, Any, Any, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        """Begin an episode, and abort the one that is open."""
         self._feed.check_open()
         self._feed.bus.emit(EnvReset(slots=[0], source=self._feed.source))
         obs, info = self.env.reset(seed=seed, options=options)
@@ -98,7 +100,7 @@ class BusEnv(Wrapper[Any, Any, Any, Any]):
         event = feed.bus.emit(
             EnvStep(
                 obs=self._observations.batch_of_one(obs),
-                reward=np.array(reward, float).reshape(1),
+                reward=np.array([check_reward(reward)], float),
                 terminated=np.array([bool(terminated)]),
                 truncated=np.array([bool(truncated)]),
                 action=sent,
@@ -112,6 +114,7 @@ class BusEnv(Wrapper[Any, Any, Any, Any]):
         return _bare(event, obs), reward, terminated, truncated, info
 
     def close(self) -> None:
+        """Abort the open episode, leave the bus, and close the environment."""
         with closing(self.env):
             self._feed.close()
 

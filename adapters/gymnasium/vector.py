@@ -18,7 +18,7 @@ from rlbus.connectors import Pipeline
 from rlbus.events import Bus, EnvReset, EnvStep, SubEnvironmentCreated
 from rlbus.events.types.infos import take_info
 from rlbus.utils.arrays import to_host
-from rlbus.utils.trees import copy_arrays, is_container, leaves, take_rows, with_rows
+from rlbus.utils.trees import copy_arrays, is_container, leaves, take_rows, tensor_in, with_rows
 from rlbus.utils.types import Array, Flags, Info, Tree
 
 Step = tuple[Tree, Array, Array, Array, Info]
@@ -75,6 +75,7 @@ class BusVectorEnv(VectorWrapper):
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Tree, dict[str, Any]]:
+        """Reset every slot, or those of `options["reset_mask"]`, and abort their open episodes."""
         feed, memory, traffic = self._feed, self._memory, self._traffic
         feed.check_open()
         mask = self._checked_mask(options)
@@ -87,7 +88,8 @@ class BusVectorEnv(VectorWrapper):
         traffic.arrive(info)
         self.first = mask[: traffic.rows].copy()
         if mask.all():
-            memory["due"] = ~np.isin(range(self.num_envs), traffic.slots) & traffic.is_partial
+            memory["due"] = np.full(self.num_envs, traffic.is_partial)
+            memory["due"][traffic.slots] = False
             feed.emit(start := EnvStep.start(raw, traffic.slots, info, feed.source))
             obs = start.obs
         else:
@@ -115,6 +117,7 @@ class BusVectorEnv(VectorWrapper):
         return self._receive(self.env.recv())  # type: ignore[attr-defined]
 
     def close(self, **kwargs: Any) -> None:
+        """Abort the open episodes, leave the bus, and close the environment."""
         try:
             self._feed.close()
         finally:
@@ -138,7 +141,7 @@ class BusVectorEnv(VectorWrapper):
         self._traffic.hold(tuple(remembered))
         if for_env is given:
             return actions
-        example = crossing.tensor_in(self._memory["raw"])
+        example = tensor_in(self._memory["raw"])
         return self._env_actions.for_gymnasium(crossing.in_kind(for_env, example))
 
     def _receive(self, result: Step) -> Step:

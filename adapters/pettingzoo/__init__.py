@@ -7,7 +7,7 @@ from rlbus.events import Bus
 from rlbus.utils.extras import needs_extra
 
 with needs_extra("pettingzoo"):
-    from pettingzoo import AECEnv, ParallelEnv  # type: ignore[import-untyped]
+    from pettingzoo import AECEnv, ParallelEnv
 
     from rlbus.adapters.pettingzoo.env import BusParallelEnv
 
@@ -24,8 +24,16 @@ def wrap(
 ) -> BusParallelEnv:
     """Return a `ParallelEnv` that emits step events and an episode for each agent.
 
-    Agents whose spaces differ need a `PerAgent` pipeline, or none. `history` is how many steps
-    back episodes keep observations, actions and infos.
+    Args:
+        parallel_env: The game.
+        bus: The bus that hears its events.
+        pipeline: Transforms each agent's values. Agents whose spaces differ need a `PerAgent`.
+        source: The source of its events.
+        history: How many steps back episodes keep observations, actions and infos. `None` is all.
+
+    Raises:
+        TypeError: It is no `ParallelEnv`.
+        ConnectorError: The pipeline does not fit the spaces.
     """
     if isinstance(parallel_env, AECEnv):
         raise TypeError(

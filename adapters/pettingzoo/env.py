@@ -10,7 +10,8 @@ import numpy as np
 from attrs import define
 from gymnasium import Space
 from gymnasium.error import ResetNeeded
-from pettingzoo.utils import BaseParallelWrapper  # type: ignore[import-untyped]
+from pettingzoo.utils import BaseParallelWrapper
+from pettingzoo.utils.conversions import turn_based_aec_to_parallel_wrapper
 
 from rlbus.adapters.feed import Feed, attached_pipelines
 from rlbus.adapters.pettingzoo.agents import Agents, join_rows
@@ -18,6 +19,7 @@ from rlbus.connectors import Pipeline
 from rlbus.connectors.spaces.layout import add_row_axis
 from rlbus.events import Bus, EnvReset, EnvStep
 from rlbus.events.bus.errors import HeldErrors
+from rlbus.events.types.step import check_reward
 from rlbus.utils.trees import copy_arrays, take_rows
 
 ByAgent = dict[Any, Any]
@@ -57,7 +59,7 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
             source=source,
             history=history,
             # `seats` has each playing agent's slot, its last observation, and what it is `owed`:
-            # the reward that it got on joining. `left` is the set of those who left this game.
+            # the reward that it got on joining. `left` has those who left, while still reported.
             memory={"seats": {}, "left": {}},
         )
         self._feed.leaving.callback(self._leave_game)
@@ -65,23 +67,28 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
         self._agents = Agents(env, attached_pipelines(bus, source))
 
     def observation_space(self, agent: Hashable) -> Space[Any]:
+        """Return the agent's observation space, after the pipeline."""
         return self._agents[agent].observation_space
 
     def action_space(self, agent: Hashable) -> Space[Any]:
+        """Return the space of the agent's actions, before the pipeline."""
         return self._agents[agent].action_space
 
     # Without these two, the environment's own dicts would show through.
     @property
     def observation_spaces(self) -> ByAgent:
+        """Each agent's `observation_space`."""
         return {agent: self.observation_space(agent) for agent in self._named_agents()}
 
     @property
     def action_spaces(self) -> ByAgent:
+        """Each agent's `action_space`."""
         return {agent: self.action_space(agent) for agent in self._named_agents()}
 
     def reset(
         self, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[ByAgent, ByAgent]:
+        """Begin a game, and abort the episodes that are open."""
         self._feed.check_open()
         try:
             self._leave_game()
@@ -103,7 +110,7 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
             raise ResetNeeded("no game is running: call reset before step")
         if not isinstance(actions, Mapping):
             raise TypeError(f"expected a dict of actions by agent, found {type(actions).__name__}")
-        sent, acted = self._act(actions, extras)
+        sent, acted = self._act(actions, extras, _turn_taker(self.env))
         obs, rewards, terminations, truncations, infos = result = self.env.step(sent)
         try:
             rows = self._rows(result, acted)
@@ -112,6 +119,9 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
             self._memory["seats"] = {}  # the game has moved on without its events
             raise
         owed = {agent: seat["owed"] for agent, seat in self._memory["seats"].items()}
+        # One who is no longer reported has gone for good, so its next report is a return.
+        reported = {*obs, *rewards, *terminations, *truncations}
+        self._memory["left"] = {agent: True for agent in self._memory["left"] if agent in reported}
         self._seat(rows, rewards)
         transitions = [event for event in events if not event.first.any()]
         transitions[0].env_steps, transitions[-1].game_over = 1, not self._memory["seats"]
@@ -121,6 +131,7 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
         return self._observations(obs, events), given, terminations, truncations, infos
 
     def close(self) -> None:
+        """Abort the open episodes, leave the bus, and close the environment."""
         with closing(self.env):
             self._feed.close()
 
@@ -133,12 +144,14 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
     def _named_agents(self) -> list[Hashable]:
         return list(getattr(self.env, "possible_agents", None) or self.env.agents)
 
-    def _act(self, actions: Mapping[Any, Any], extras: Any) -> tuple[ByAgent, ByAgent]:
+    def _act(
+        self, actions: Mapping[Any, Any], extras: Any, only: Hashable
+    ) -> tuple[ByAgent, ByAgent]:
         """Return the environment's actions, and each agent's `action` and `policy_action` rows."""
         seats = self._memory["seats"]
         groups: dict[int, list[Hashable]] = {}
         for agent in seats:
-            if actions.get(agent) is not None:
+            if actions.get(agent) is not None and only in (None, agent):
                 groups.setdefault(self._agents.group(agent), []).append(agent)
         batches = []
         for agents in groups.values():  # all are checked before any is emitted
@@ -150,6 +163,8 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
                 others = join_rows([add_row_axis(extras[a]) for a in agents], agents, "extras")
             batches.append((agents, join_rows(rows, agents, "actions"), others))
         sent, acted = dict(actions), {}
+        for agent in () if only is None else seats:  # those who wait
+            acted[agent] = None, self._agents.blank_action(agent)
         for agents, chosen, others in batches:
             slots = [seats[agent]["slot"] for agent in agents]
             given = self._feed.act(chosen, others, slots, agents)
@@ -193,7 +208,7 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
                 seat["slot"],
                 self._batch(agent, obs) if agent in obs else seat["obs"],
                 infos.get(agent),
-                reward=seat["owed"] + _number(rewards.get(agent, 0.0)),
+                reward=seat["owed"] + check_reward(rewards.get(agent, 0.0)),
                 terminated=terminated,
                 truncated=bool(truncations.get(agent)) or not (terminated or agent in present),
                 action=action,
@@ -238,7 +253,7 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
                 del seats[row.agent]
                 left[row.agent] = True
             else:
-                owed = _number(rewards.get(row.agent, 0.0)) if row.first else 0.0
+                owed = check_reward(rewards.get(row.agent, 0.0)) if row.first else 0.0
                 seats[row.agent] = {"slot": row.slot, "obs": row.obs, "owed": owed}
 
     def _leave_game(self) -> None:
@@ -292,5 +307,9 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
             )
 
 
-def _number(reward: Any) -> float:
-    return float(np.asarray(reward).item())
+def _turn_taker(env: Any) -> Hashable:
+    """Return whose turn it is in a turn-based game, which drops the other agents' actions."""
+    while isinstance(env, BaseParallelWrapper):
+        env = env.env
+    is_turn_based = isinstance(env, turn_based_aec_to_parallel_wrapper)
+    return env.aec_env.agent_selection if is_turn_based else None

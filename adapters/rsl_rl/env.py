@@ -11,7 +11,7 @@ from gymnasium import spaces
 from rsl_rl.env import VecEnv
 from tensordict import TensorDict
 
-from rlbus.adapters.stream import Stream
+from rlbus.adapters.stream import Stream, space_of_rows
 from rlbus.connectors import ConnectorError, Pipeline
 from rlbus.events import Bus, CheckpointLoaded, Priority
 from rlbus.utils import arrays
@@ -87,7 +87,7 @@ class BusVecEnv(VecEnv):  # type: ignore[misc]
             stream = Stream(
                 bus,
                 pipeline,
-                observation_space=_space_of(groups),
+                observation_space=space_of_rows(groups),
                 action_space=_action_space_of(env) if action_space is None else action_space,
                 num_envs=env.num_envs,
                 source=source,
@@ -218,16 +218,6 @@ def endings(dones: torch.Tensor, extras: Mapping[str, Any]) -> tuple[torch.Tenso
 
 def _groups(obs: Any) -> Tree:
     return map_leaves(arrays.detach, obs.to_dict() if isinstance(obs, TensorDict) else obs)
-
-
-def _space_of(obs: Tree) -> Space:
-    if isinstance(obs, dict):
-        return spaces.Dict([(key, _space_of(group)) for key, group in obs.items()])
-    dtype, shape = arrays.dtype_of(obs), tuple(obs.shape[1:])
-    if dtype.kind == "f":
-        return spaces.Box(-np.inf, np.inf, shape, dtype.type)
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return spaces.Box(low, high, shape, dtype.type)
 
 
 def _action_space_of(env: VecEnv) -> Space:

@@ -8,9 +8,11 @@ with needs_extra("sb3"):
     from stable_baselines3.common.vec_env import VecEnv
 
     from rlbus.adapters.sb3.callback import BusCallback
+    from rlbus.adapters.sb3.converting import pipeline_from
+    from rlbus.adapters.sb3.normalizing import wrapper_for
     from rlbus.adapters.sb3.vec_env import BusVecEnv
 
-__all__ = ["BusCallback", "BusVecEnv", "wrap"]
+__all__ = ["BusCallback", "BusVecEnv", "pipeline_from", "wrap"]
 
 
 def wrap(
@@ -24,8 +26,8 @@ def wrap(
 ) -> BusVecEnv:
     """Return a `VecEnv` that emits step and episode events and runs the pipeline.
 
-    `history` is how many steps back episodes keep observations, actions and infos. An off-policy
-    model may not learn from it while the pipeline's statistics update, unless `allow_stale`.
+    As under `VecNormalize`, an off-policy model's buffer holds raw values, and its samples are
+    normalised with the present statistics.
 
     >>> from stable_baselines3.common.env_util import make_vec_env
     >>> with Bus() as bus, wrap(make_vec_env("CartPole-v1", 3), bus) as envs:
@@ -33,10 +35,24 @@ def wrap(
     ...     _ = envs.step([0, 1, 0])
     >>> bus.clock.steps
     3
+
+    Args:
+        vec_env: The environments, with no `VecNormalize` among their wrappers.
+        bus: The bus that hears their events.
+        pipeline: Transforms their observations, rewards and actions.
+        source: The source of their events.
+        history: How many steps back episodes keep observations, actions and infos. `None` is all.
+        allow_stale: Whether a buffer may hold what moving statistics gave, as it must where they
+            come before a frame stack. Otherwise such a model's first step raises `ValueError`.
+
+    Raises:
+        TypeError: `vec_env` is no `VecEnv`.
+        ValueError: It has a `VecNormalize` inside, or the source has a live environment.
     """
     if not isinstance(vec_env, VecEnv):
         raise TypeError(
             f"expected a Stable-Baselines3 VecEnv, found {type(vec_env).__name__}; build one with "
             "make_vec_env, or use rlbus.adapters.gymnasium.wrap"
         )
-    return BusVecEnv(vec_env, bus, pipeline, source, history, allow_stale)
+    wrapper = wrapper_for(vec_env, bus, pipeline, source)
+    return wrapper(vec_env, bus, pipeline, source, history, allow_stale)

@@ -2,19 +2,21 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 from attrs import Factory, define
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
 from rlbus.adapters.feed import attached_pipelines
 from rlbus.adapters.gymnasium import BusEnv
+from rlbus.adapters.sb3 import fitting
+from rlbus.adapters.sb3.layers import layers
 from rlbus.adapters.sb3.observer import Observer
 from rlbus.adapters.sb3.run import OwnRun
-from rlbus.adapters.sb3.stale import layers, refuse_stale
 from rlbus.adapters.sb3.vec_env import BusVecEnv
 from rlbus.events import (
     Bus,
@@ -43,10 +45,22 @@ class BusCallback(BaseCallback):
     """Emits a model's algorithm and learning events, and stops it when the bus asks.
 
     Each iteration is `SampleStart`, `SampleEnd`, `LearnOnBatch` and `LearnEnd` if the model
-    updates, then `TrainResult` with the latest `train/*` values. `every` is an iteration's length:
-    a number of rollouts or an `Every`. By default it is one rollout, or `Every(steps=1000)` for an
-    off-policy model. If the environment is not wrapped, this emits its episodes too, keeping
-    `history` steps of each. `allow_stale` is as for `wrap`.
+    updates, then `TrainResult` with the latest `train/*` values. If the environment is not wrapped,
+    this emits its episodes too. An `EvalCallback` beside it gets a frozen view of the pipeline.
+
+    Args:
+        bus: The bus that hears the events.
+        every: An iteration's length: a number of rollouts or an `Every`. By default it is one
+            rollout, or `Every(steps=1000)` for an off-policy model.
+        history: As for `wrap`, if the environment is not wrapped.
+        allow_stale: As for `wrap`.
+
+    Attributes:
+        bus: As given.
+
+    Raises:
+        ValueError: From `learn`, if the model would never see the pipeline's output, or would store
+            stale values.
     """
 
     def __init__(
@@ -68,15 +82,21 @@ class BusCallback(BaseCallback):
         self._run: OwnRun | None = None
         self._observer: Observer | None = None
         self._iteration: _Iteration | None = None
+        self._undo = ExitStack()
+        self._counted = 0
 
     def _on_training_start(self) -> None:
         bus, model = self.bus, self.model
         self._refuse_twin()
         if (crashed := OwnRun.of(bus)) is not None:
             crashed.close()
+        self._undo.close()  # what a `learn` that raised has left
         is_wrapped = self._check_environment()
+        fitting.warn_of_clock(model, bus)
         self._iteration = self._observer = None
-        self._total_timesteps = self.locals["total_timesteps"]
+        self._total_timesteps = self.locals.get("total_steps", self.locals["total_timesteps"])
+        self._shows_steps = isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm)
+        self._counted = model.num_timesteps
         self._run = OwnRun(bus, model) if bus.run_name is None else None
         with self._recording_failure():
             self._due = self._gate()
@@ -84,7 +104,9 @@ class BusCallback(BaseCallback):
             if observer is not None and observer.env is not self.training_env:
                 observer.leave()
                 observer = None
-            if not is_wrapped:
+            if not is_wrapped and not self._shows_steps:
+                fitting.wrap_for_now(model, bus, self.history, self._undo)
+            elif not is_wrapped:
                 self._observer = observer or Observer(self.training_env, bus, self.history)
                 was_reset = self.locals["reset_num_timesteps"] or not model.num_timesteps
                 self._observer.begin(model, was_reset)
@@ -105,6 +127,12 @@ class BusCallback(BaseCallback):
 
     def _on_rollout_end(self) -> None:
         model, iteration = self.model, self._iteration
+        if self.locals.get("async_eval") is not None:  # ARS stepped in other processes
+            self.bus.clock.advance(model.num_timesteps - self._counted)
+        self._counted = model.num_timesteps
+        if self.bus.stop_requested and not self._shows_steps:  # ARS ends by its count alone
+            self._undo.callback(setattr, model, "num_timesteps", model.num_timesteps)
+            model.num_timesteps = max(model.num_timesteps, self._total_timesteps)
         if iteration is None:
             return
         iteration.rollouts += 1
@@ -125,6 +153,7 @@ class BusCallback(BaseCallback):
             self._after_update()
             if self._observer is not None:
                 self._observer.pause(self.model)
+            self._undo.close()
         run, self._run = self._run, None
         if run is not None:
             run.end()
@@ -168,8 +197,8 @@ class BusCallback(BaseCallback):
         return lambda: next(rollouts) % period == 0
 
     def _refuse_twin(self) -> None:
-        twins = [one for one in _members(self.locals.get("callback")) if one.bus is self.bus]
-        if len(twins) > 1:
+        others = fitting.callbacks_in(self.locals.get("callback"))
+        if sum(isinstance(one, BusCallback) and one.bus is self.bus for one in others) > 1:
             raise ValueError("learn() has two BusCallbacks on one bus, and would count twice")
 
     def _check_environment(self) -> bool:
@@ -194,8 +223,10 @@ class BusCallback(BaseCallback):
                 "a callback comes too late to run the pipeline that is on this bus, so the model "
                 "would never see its output; give the model wrap(vec_env, bus, pipeline)"
             )
-        if not (self.allow_stale or any(wrapper.allow_stale for wrapper in wrappers)):
-            refuse_stale(self.model, bus, "train")
+        allow_stale = self.allow_stale or any(wrapper.allow_stale for wrapper in wrappers)
+        fitting.check_buffer(self.model, bus, allow_stale, self._undo)
+        for wrapper in wrappers:
+            fitting.mend_evaluations(self.locals.get("callback"), wrapper, self._undo)
         return is_wrapped
 
     @contextmanager
@@ -207,11 +238,3 @@ class BusCallback(BaseCallback):
             if run is not None:
                 run.end(error)
             raise
-
-
-def _members(callback: BaseCallback | None) -> Iterator[BusCallback]:
-    if isinstance(callback, BusCallback):
-        yield callback
-    elif isinstance(callback, CallbackList):
-        for member in callback.callbacks:
-            yield from _members(member)

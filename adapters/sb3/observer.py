@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv
 
 from rlbus.adapters.sb3.private import last_observations
 from rlbus.adapters.sb3.steps import VecSteps
+from rlbus.adapters.sb3.vec_env import real_normalizer
 from rlbus.events import AlgorithmEnd, Bus, EnvReset, Priority
+from rlbus.events.bus.hooks import local_only
 
 
 class Observer:
@@ -21,7 +23,7 @@ class Observer:
     def __init__(self, env: VecEnv, bus: Bus, history: int | None) -> None:
         self.env = env
         self._bus = bus
-        self._normalizer = unwrap_vec_normalize(env)
+        self._normalizer = real_normalizer(env)
         self._steps = VecSteps(env, bus, None, "train", history)
         self._subscription = bus.add(self)
         self._paused_at: tuple[Any, Any] = None, None
@@ -60,9 +62,9 @@ class Observer:
     def pause(self, model: BaseAlgorithm) -> None:
         self._paused_at = last_observations(model), self._monitored_rewards()
 
+    @local_only
     def on_algorithm_end(self, event: AlgorithmEnd) -> None:
-        if event.runner is None:
-            self.leave()
+        self.leave()
 
     def leave(self) -> None:
         with self._subscription:

@@ -9,10 +9,11 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from rlbus.adapters.feed import Feed
+from rlbus.adapters.sb3.layers import reset_infos
 from rlbus.connectors import Pipeline
 from rlbus.events import Bus, EnvStep
-from rlbus.events.types.step import Flags
 from rlbus.utils.trees import copy_arrays, stack_rows, take_rows, with_rows
+from rlbus.utils.types import Flags
 
 Infos = Sequence[dict[str, Any]]
 
@@ -53,7 +54,7 @@ class VecSteps:
         memory, rows = self.feed.memory, fresh.nonzero()[0]
         memory["followed"] = memory["followed"] | fresh
         memory["sums"][rows] = memory["sizes"][rows] = 0.0
-        infos = self.env.unwrapped.reset_infos  # a wrapper's own list is never filled
+        infos = reset_infos(self.env)
         event = EnvStep.start(
             take_rows(obs, rows),
             None if fresh.all() else rows,

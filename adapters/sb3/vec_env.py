@@ -4,18 +4,36 @@ from typing import Any, Self
 
 import numpy as np
 from gymnasium.error import ResetNeeded
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from rlbus.adapters.sb3.stale import off_policy_caller, refuse_stale
+from rlbus.adapters.feed import attached_pipelines
+from rlbus.adapters.sb3.layers import layers, reset_infos
 from rlbus.adapters.sb3.steps import VecSteps
 from rlbus.connectors import Pipeline
 from rlbus.events import Bus, EnvReset, SubEnvironmentCreated
+from rlbus.utils.testing import difference
 from rlbus.utils.trees import copy_arrays
+from rlbus.utils.types import Tree
+
+_GOALS = ("achieved_goal", "desired_goal")
+
+
+def real_normalizer(env: VecEnv) -> VecNormalize | None:
+    """Return the outermost `VecNormalize` that is Stable-Baselines3's own."""
+    found = (one for one in layers(env) if isinstance(one, VecNormalize))
+    return next((one for one in found if not isinstance(one, BusVecEnv)), None)
 
 
 class BusVecEnv(VecEnvWrapper):
-    """What `wrap` returns."""
+    """What `wrap` returns.
+
+    Attributes:
+        bus: The bus that it is on.
+        source: The source of its events.
+        pipelines: The pipelines that transform that source.
+        allow_stale: As for `wrap`.
+    """
 
     def __init__(
         self,
@@ -26,25 +44,30 @@ class BusVecEnv(VecEnvWrapper):
         history: int | None,
         allow_stale: bool,
     ) -> None:
-        if unwrap_vec_normalize(venv) is not None:
+        if real_normalizer(venv) is not None:
             raise ValueError(
                 "found a VecNormalize inside, so episodes would hold normalised values; replace it "
-                "with Pipeline([MeanStdFilter(), NormalizeReward()]), or put it outside wrap"
+                "with Pipeline([MeanStdFilter(), NormalizeReward()]), as pipeline_from does with "
+                "its statistics, or put it outside wrap"
             )
         self._steps = VecSteps(venv, bus, pipeline, source, history)
         feed = self._steps.feed
-        super().__init__(venv, feed.observation_space, feed.action_space)
+        VecEnvWrapper.__init__(self, venv, feed.observation_space, feed.action_space)
         self.bus, self.source, self.allow_stale = bus, source, allow_stale
+        self.pipelines = attached_pipelines(bus, source)
         self._actions: tuple[Any, Any] = None, None
-        for index, member in enumerate(getattr(venv.unwrapped, "envs", ())):
+        self._first_obs: tuple[Tree, Tree] = None, None  # raw, and the policy's
+        for index, member in enumerate(getattr(layers(venv)[-1], "envs", ())):
             bus.emit(SubEnvironmentCreated(env_index=index, sub_environment=member, source=source))
 
     def reset(self) -> VecEnvObs:
+        """Reset every slot, and abort the open episodes."""
         self._steps.feed.check_open()
         self.bus.emit(EnvReset(slots=np.arange(self.num_envs), source=self.source))
         obs = self.venv.reset()
-        self.reset_infos = self.unwrapped.reset_infos
+        self.reset_infos = reset_infos(self.venv)
         event = self._steps.start(obs, np.ones(self.num_envs, bool))
+        self._first_obs = event.raw_obs, event.obs
         first: VecEnvObs = copy_arrays(event.obs)
         return first
 
@@ -54,23 +77,40 @@ class BusVecEnv(VecEnvWrapper):
         return self.step_wait()
 
     def step_async(self, actions: Any, extras: dict[str, Any] | None = None) -> None:
+        """The first half of `step`."""
         if not self._steps.followed.all():
             raise ResetNeeded("no episode is running: call reset before step")
-        if not self.allow_stale:
-            refuse_stale(off_policy_caller(self), self.bus, self.source)
-        sent = self._steps.feed.act(actions, extras)
-        self._actions = sent, actions
-        self.venv.step_async(sent)
+        chosen = self._steps.feed.choose(actions, extras)
+        self._actions = chosen.action, chosen.policy_action
+        self.venv.step_async(chosen.for_env)
 
     def step_wait(self) -> VecEnvStepReturn:
+        """The second half of `step`."""
         obs, rewards, dones, infos = self.venv.step_wait()
-        self.reset_infos = self.unwrapped.reset_infos
+        self.reset_infos = reset_infos(self.venv)
         obs, rewards, given = self._steps.step(obs, rewards, dones, infos, *self._actions)
         return obs, rewards, dones, list(given)
 
+    def env_method(self, method_name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of the environments. `compute_reward` is refused if goals are changed."""
+        raw, stored = self._first_obs
+        if method_name == "compute_reward" and isinstance(raw, dict):
+            for key in raw.keys() & _GOALS:
+                if not isinstance(stored, dict) or difference(stored.get(key), raw[key], 0, 1e-6):
+                    raise ValueError(
+                        f"HER would compute rewards on a {key} that the pipeline has changed before "
+                        "the replay buffer; leave the goals out, as in keys=['observation']"
+                    )
+        return self.venv.env_method(method_name, *args, **kwargs)
+
+    def leave(self) -> None:
+        """Abort the open episodes and leave the bus. The environment inside stays open."""
+        self._steps.feed.close()
+
     def close(self) -> None:
+        """Leave the bus, and close the environment."""
         try:
-            self._steps.feed.close()
+            self.leave()
         finally:
             self.venv.close()
 

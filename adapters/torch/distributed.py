@@ -86,7 +86,8 @@ class Distributed:
         self._connect()
         self._bus, bus.rank, bus.ranks = bus, dist.get_rank(), self
         self._stop_reason, bus.stop_reason = bus.stop_reason, None
-        self._restored, self._pooled_clock = None, dict.fromkeys(_COUNTS, 0)
+        self._restored: dict[str, Any] | None = None
+        self._pooled_clock: Any = dict.fromkeys(_COUNTS, 0)
         self._pooled_statistics: WeakKeyDictionary[Pipeline, _Statistics] = WeakKeyDictionary()
         self._pooling: list[Pooled] = []
         self._result: dict[str, Any] = {}  # the latest, with its values at first and rank 0's

@@ -337,7 +337,7 @@ class Pipeline(Branch):
             ConnectorError: The file is damaged, or names a connector that is not registered.
         """
         if isinstance(training, str):
-            training, source = False, training
+            return cls.load(path, source=training, keep_tensors=keep_tensors)
         pipeline = saving.load(saving.file_at(path, source), cls)
         pipeline.training = training
         node_of(pipeline).is_frozen_by_load = not training

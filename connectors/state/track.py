@@ -36,7 +36,7 @@ class Track:
 
     def on_host(self) -> NDArray[Any]:
         """Return a copy of the frames, oldest first."""
-        return np.roll(arrays.to_host(self.frames), -self._oldest, axis=2).astype(self.dtype)
+        return np.array(np.roll(arrays.to_host(self.frames), -self._oldest, axis=2), self.dtype)
 
     def resize(self, size: int) -> None:
         kept = self.frames[: min(size, self.frames.shape[0]), ...]

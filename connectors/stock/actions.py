@@ -52,7 +52,7 @@ class _Clamping(Stock):
                     f"{name_row(event, row)}"
                 ),
             )
-        low, high, *mapping = box.low, box.high, *(self.mapping(index) or ())
+        low, high, mapping = box.low, box.high, list(self.mapping(index) or [])
         if arrays.is_tensor(values):  # NumPy alone mixes dtypes freely
             values = arrays.astype(
                 values, float if has_floats or low.dtype.kind == "f" else np.int64

@@ -100,7 +100,8 @@ class Flatten(Stock):
 
     def setup(self, observation_space: Space, action_space: Space) -> Self:
         super().setup(observation_space, action_space)
-        space, what = observation_space, f"{self.name}: obs"
+        space: Any = observation_space
+        what = f"{self.name}: obs"
         if self.per_key or self.drop:
             if not isinstance(space, spaces.Dict):
                 raise ConnectorError(f"{self.name}: per_key and drop need a Dict, found {space}")

@@ -48,6 +48,11 @@ class Lambda(Connector):
         self._given = Layout(given, f"{self.name}: output")
         return self
 
+    @property
+    def target(self) -> Target:
+        """What its function gets."""
+        return self._on
+
     def hears(self, hook: str) -> bool:
         return hook == ("on_env_action" if self._on == "action" else "on_env_step")
 

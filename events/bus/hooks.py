@@ -48,16 +48,6 @@ class StreamHandler:
         """Whether it stays in `bus.handlers`, for checkpoints, until another takes its source."""
         return False
 
-    def _bind(self, bus: "Bus", source: str) -> None:
-        self.bind(bus, source)
-
-    def _unbind(self) -> None:
-        self.unbind()
-
-    @property
-    def _bus(self) -> "Bus | None":
-        return self.bound_bus
-
     def bind(self, bus: "Bus", source: str) -> None:
         """Called by `bus.add`, before `attach`. An override may raise to refuse that source."""
         self.bound_bus, self.source = bus, source

@@ -50,7 +50,7 @@ class Roster:
         held = subscription, options
         with self._lock:
             if isinstance(handler, StreamHandler):
-                handler._bind(self._bus, "train" if options.source is None else options.source)
+                handler.bind(self._bus, "train" if options.source is None else options.source)
             member = self._members.get(id(handler))
             if member is None or not member.subscriptions:
                 member = _Member(handler, options.priority_for(AlgorithmEnd), [])
@@ -64,7 +64,7 @@ class Roster:
         except BaseException:
             self._drop(member)
             if isinstance(handler, StreamHandler):
-                handler._unbind()
+                handler.unbind()
             raise
         if isinstance(handler, StreamHandler) and handler.outlives_subscription:
             for replaced in self._outlived.pop(handler.source, ()):
@@ -99,5 +99,5 @@ class Roster:
             else:
                 self._drop(member)
         if isinstance(handler, StreamHandler):
-            handler._unbind()
+            handler.unbind()
         lifecycle_of(handler).detach(self._bus)

@@ -111,10 +111,11 @@ class EpisodeTracker(StreamHandler):
                     writer.emit(EpisodeCreated, slot)
         writer.held.raise_first()
 
+    @local_only
     def on_env_step(self, event: EnvStep) -> None:
         """Add the step to its slots' episodes, and emit the episode events that it causes."""
         bus, rows = self.bound_bus, len(event.first)
-        if bus is None or event.runner is not None:
+        if bus is None:
             return
         obs, action, info = event.raw_obs, event.action, event.info
         if count_rows(obs) != rows:

@@ -1,7 +1,7 @@
 """Step events. Each covers many slots, and the first axis of every array is the row."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, Self
+from typing import Any, Self, SupportsFloat
 
 import numpy as np
 from attrs import Factory, define, field
@@ -23,6 +23,8 @@ _ONE_REWARD = "for a reward of several parts, sum them below rlbus and put the p
 def check_reward(reward: object) -> float:
     """Return the reward of one environment or agent as a number."""
     number = as_number(reward)
+    if number is None and isinstance(reward, SupportsFloat) and not arrays.is_array(reward):
+        number = float(reward)
     if number is None:
         raise ValueError(f"the reward must be one number, found {reward!r:.80}; {_ONE_REWARD}")
     return number
@@ -269,7 +271,7 @@ class EpisodesEnded(StepEvent):
     def __attrs_post_init__(self) -> None:
         shape = None
         for name, dtype in _ENDED_COLUMNS.items():
-            column = np.asarray(arrays.to_host(getattr(self, name)), dtype)
+            column: Any = np.asarray(arrays.to_host(getattr(self, name)), dtype)
             shape = shape or (column.size,)
             if column.shape != shape:
                 raise ValueError(

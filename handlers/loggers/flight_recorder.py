@@ -5,7 +5,8 @@ from collections import deque
 from contextlib import closing
 from typing import Any
 
-from rlbus.events import AlgorithmEnd, Bus, EpisodeStep, Event, Priority
+from rlbus.events import AlgorithmEnd, Bus, EpisodesEnded, EpisodeStep, Event, Priority
+from rlbus.handlers.stopping import nan_found
 from rlbus.traces.format.copying import NotSmall, copy_of_data
 from rlbus.traces.format.encoding import encode
 from rlbus.traces.format.lines import Identity, Lines, Stamp, data_of, line_of
@@ -15,10 +16,14 @@ from rlbus.utils.types import StrPath
 
 
 class FlightRecorder:
-    """Keeps the `last` events, steps included, and appends them to `path` when a run fails.
+    """Keeps the last events, steps included, and writes them if the run fails or stops for a NaN.
 
     It leaves out `EpisodeStep`, each of which repeats a row of an `EnvStep`. To keep those too,
     add it with `exclude=()`.
+
+    Args:
+        path: The trace to append them to. A rank other than 0 adds `-rank<number>` to its stem.
+        last: How many events to keep.
     """
 
     priority = Priority.LOG
@@ -31,31 +36,40 @@ class FlightRecorder:
         self._lines: Lines | None = None
 
     def attach(self, bus: Bus) -> None:
+        """Begin to keep events. Raises `ValueError` if it is on a bus already."""
         if self._lines is not None:
             raise ValueError("this FlightRecorder is on a bus already; give each bus its own")
         self._lines = Lines(bus)
 
     def detach(self, bus: Bus) -> None:
+        """Forget the events."""
         with self._lock:
             self._lines = None
             self._kept.clear()
 
     def on_event(self, event: Event) -> None:
+        """Keep the event, and write them all if it ends a run that went wrong."""
         with self._lock:
-            if self._lines is None:
+            if (lines := self._lines) is None:
                 return
-            stamp = self._lines.stamp(event)
+            if isinstance(event, EpisodesEnded):
+                self._kept.extend(() if event.announced else map(encode, lines.of(event)))
+                return
+            stamp = lines.stamp(event)
             # Loops reuse their arrays, so the event cannot be kept. Nearly every line is dropped
             # unread, though, and copying small values is much cheaper than encoding them.
             try:
                 self._kept.append((stamp, copy_of_data(event)))
             except NotSmall:
                 self._kept.append(encode(line_of(stamp, data_of(event))))
-            if isinstance(event, AlgorithmEnd) and event.status == "failed":
-                self._write(self._lines.identity())
+            if isinstance(event, AlgorithmEnd) and (
+                event.status == "failed" or nan_found(lines.bus, event.reason)
+            ):
+                self._write(lines.identity(), lines.bus.rank)
 
-    def _write(self, identity: Identity) -> None:
-        with closing(TraceFile(self.path, excerpt=True)) as file:
+    def _write(self, identity: Identity, rank: int) -> None:
+        path = self.path.with_stem(f"{self.path.stem}-rank{rank}") if rank else self.path
+        with closing(TraceFile(path, excerpt=True)) as file:
             for kept in self._kept:
                 file.write(kept if isinstance(kept, bytes) else encode(line_of(*kept)), identity)
         self._kept.clear()

@@ -1,7 +1,6 @@
 """The handler that shows how far a run has come."""
 
 import sys
-from collections import deque
 from datetime import timedelta
 from typing import TYPE_CHECKING, TextIO
 
@@ -11,11 +10,13 @@ from rlbus.events import (
     Bus,
     CheckpointLoaded,
     EpisodeEnd,
+    EpisodesEnded,
     Event,
     Priority,
 )
-from rlbus.events.bus.hooks import local_only
+from rlbus.events.bus.hooks import local_only, passive
 from rlbus.handlers.callback import Callback
+from rlbus.handlers.episode_window import Ended, EpisodeWindow
 from rlbus.utils.checks import check_number
 from rlbus.utils.text import number, printable
 
@@ -29,7 +30,12 @@ class Progress(Callback):
     """Shows the steps, their rate, the time left and the mean return of the last 100 episodes.
 
     In a terminal it is a bar; otherwise, a plain line every `interval` seconds and at the end.
-    `file` defaults to standard error.
+    Among ranks, only rank 0 shows it.
+
+    Args:
+        total_steps: The steps that the run will take, for the bar and the time left.
+        interval: The seconds between plain lines.
+        file: Where to write. By default, standard error.
     """
 
     priority = Priority.LOG
@@ -44,30 +50,36 @@ class Progress(Callback):
         if total_steps is not None:
             check_number("total_steps", total_steps, above=0, finite=True)
         self.total_steps, self.interval, self._file = total_steps, interval, file
-        self._returns: deque[float] = deque(maxlen=100)
+        self._episodes = EpisodeWindow(100)
         self._bar: rich.progress.Progress | None = None
         self._start = (0, 0.0)
         self._next = 0.0
 
     def attach(self, bus: Bus) -> None:
+        """Begin to time the steps."""
         super().attach(bus)
         self._restart()
 
     @local_only
     def on_algorithm_init(self, event: AlgorithmInit | CheckpointLoaded) -> None:
+        """Begin the timing again."""
         self._restart()
 
     on_checkpoint_loaded = on_algorithm_init
 
-    def on_episode_end(self, event: EpisodeEnd) -> None:
-        if event.source != "train":
-            return
-        if event.game_return is not None:
-            self._returns.append(event.game_return)
-        elif event.episode.agent_id is None:
-            self._returns.append(event.episode.get_return())
+    @passive
+    def on_episode_end(self, event: EpisodeEnd | EpisodesEnded) -> None:
+        """Note the return."""
+        if event.source == "train":
+            self._episodes.add(Ended.of(event), event.more)
+
+    def on_episodes_ended(self, event: EpisodesEnded) -> None:
+        """Note the returns of episodes that had no events of their own."""
+        if not event.announced:
+            self.on_episode_end(event)
 
     def _show_if_due(self, event: Event) -> None:
+        """Show the figures, if it is time."""
         if self.bus.clock.seconds >= self._next:
             self._show()
 
@@ -75,15 +87,18 @@ class Progress(Callback):
 
     @local_only
     def on_algorithm_end(self, event: AlgorithmEnd) -> None:
+        """Show the last figures, with the status and its reason."""
         self._show(event.status + (f": {event.reason}" if event.reason else ""))
         self.close()
 
     def close(self) -> None:
+        """Give the terminal back."""
         bar, self._bar = self._bar, None
         if bar is not None:
             bar.stop()
 
     def detach(self, bus: Bus) -> None:
+        """As `close`."""
         self.close()
 
     def _restart(self) -> None:
@@ -101,11 +116,13 @@ class Progress(Callback):
             if total and not ending:
                 left = max(total - clock.steps, 0) * seconds / steps
                 parts.append(f"{timedelta(seconds=round(min(left, 1e10)))} left")
-        if self._returns:
-            parts.append(f"return {number(sum(self._returns) / len(self._returns))}")
+        if (mean := self._episodes.figures().get("episode_return_mean")) is not None:
+            parts.append(f"return {number(mean)}")
         return printable(", ".join([*parts, ending] if ending else parts))
 
     def _show(self, ending: str | None = None) -> None:
+        if self.bus.rank:
+            return
         file, clock = self._file or sys.stderr, self.bus.clock
         name, text = printable(self.bus.run_name or "run"), self._describe(ending)
         if not file.isatty():

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from rlbus.adapters.gymnasium.lives import LivesWarning
 from rlbus.events import Bus
 from rlbus.handlers.playing.environments import Game, Single
 from rlbus.handlers.playing.shares import Shares
@@ -25,7 +26,7 @@ class Match:
         self._first_share = self.shares.owed[0]
 
     def play(self, bus: Bus, source: str, seed: int | None) -> None:
-        with bus.add(self.shares, source=source):
+        with bus.add(self.shares, source=source), bus.add(LivesWarning(), source=source):
             while self.shares.owed.any():
                 self._play_from_reset(seed)
                 seed = None

@@ -6,7 +6,7 @@ import numpy as np
 
 from rlbus.events import Episode, EpisodeAborted, EpisodeEnd, EpisodeStart
 from rlbus.events.bus.hooks import local_only
-from rlbus.handlers.episode_window import EpisodeWindow
+from rlbus.handlers.episode_window import Ended, EpisodeWindow
 from rlbus.handlers.metrics import AFTER_USERS
 
 
@@ -44,7 +44,7 @@ class Shares:
         if event.episode.agent_id is None:
             self._count(event.env_index, event.episode)
         elif event.game_return is None:
-            self.window.add(event.episode)
+            self.window.add(Ended.one(event.episode))
             self._game_so_far += event.episode.get_return()
         else:
             self._count(0, event.episode, event.game_return, event.game_length)
@@ -60,7 +60,7 @@ class Shares:
         (*others, last), self._open = self._open.values(), {}
         total = self._game_so_far + sum(episode.get_return() for episode in (*others, last))
         for episode in others:
-            self.window.add(episode)
+            self.window.add(Ended.one(episode))
         self._count(0, last, total, length)
         self._stop(0)
 
@@ -77,7 +77,7 @@ class Shares:
         game_return: float | None = None,
         game_length: int | None = None,
     ) -> None:
-        self.window.add(episode, game_return, game_length)
+        self.window.add(Ended.one(episode, game_return, game_length))
         self.owed[slot] -= 1
         self.playing[slot], self._game_so_far = self.owed[slot] > 0, 0.0
 

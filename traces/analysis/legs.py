@@ -14,7 +14,6 @@ from attrs import Factory, define
 from rlbus.traces.analysis.figures import Spans, episode_return, flat_field
 from rlbus.traces.analysis.troubles import Failure, Troubles
 from rlbus.traces.format.encoding import decoded_data
-from rlbus.traces.format.lines import ABORTED
 from rlbus.traces.format.reading import Line, Place, Reader
 
 Reading = tuple[int, int, int]
@@ -163,7 +162,7 @@ def _goes_on(leg: Leg, seq: int, line: Line) -> bool:
 
 _BOUNDS = frozenset({"algorithm_init", "algorithm_end", "checkpoint_loaded"})
 _COLLECTED = Spans.EVENTS | {
-    *("episode_end", "episodes_ended", "episode_aborted", ABORTED),
+    *("episode_end", "episodes_ended", "episode_aborted"),
     *("train_result", "checkpoint_saved", "handler_failed", "algorithm_end"),
 }
 
@@ -224,8 +223,8 @@ class _Scan:
                 self._ended(leg, number, line, [value], [data.get("env_index")])
         elif event == "episodes_ended":
             self._ended(leg, number, line, decoded_data(line)["returns"], data["slots"])
-        elif event in ("episode_aborted", ABORTED):
-            if line["source"] == "train":
+        elif event == "episode_aborted":
+            if line["source"] == "train" and not data.get("closing"):
                 leg.aborted.extend((number, line["step"], self._count_aborted(line)))
         elif event == "train_result":
             if line["source"] == "train" and line["runner"] is None:
@@ -261,8 +260,6 @@ class _Scan:
 
     def _count_aborted(self, line: Line) -> int:
         """A game counts once, and an episode that took no step not at all."""
-        if line["event"] == ABORTED:
-            return int(line["data"]["count"])
         episode = line["data"].get("episode")
         if not isinstance(episode, dict) or not episode.get("length"):
             return 0

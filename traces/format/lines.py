@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import attrs
@@ -14,9 +14,6 @@ from rlbus.traces.format.encoding import type_name
 
 FORMAT = 1
 """The version of the line format."""
-
-ABORTED = "episodes_aborted"
-"""In place of an event's name: how many episodes of a batched trace were aborted together."""
 
 COLUMNS = {"slots": int, "returns": float, "lengths": int, "terminated": bool, "truncated": bool}
 """The arrays of a batch of ended episodes."""
@@ -43,9 +40,18 @@ _FRAMEWORK = frozenset(
     }
 )
 _OPTIONAL = frozenset(
-    {"episode", "failed_event", "game_length", "game_return", "repeated", "video"}
+    {
+        "closing",
+        "episode",
+        "failed_event",
+        "game_length",
+        "game_return",
+        "more",
+        "repeated",
+        "video",
+    }
 )
-_UNWRITTEN = frozenset({"source", "runner", "announced", "in_batch", "owned"})
+_UNWRITTEN = frozenset({"source", "runner", "announced", "in_batch"})
 
 
 class Fields(NamedTuple):
@@ -56,8 +62,7 @@ class Fields(NamedTuple):
     framework: tuple[str, ...]  # likewise, and otherwise only the type is named
 
 
-@functools.lru_cache(maxsize=512)
-def fields_of(cls: type) -> Fields:
+def _fields_of(cls: type) -> Fields:
     # A user's own field may be called `policy` or `episode` and hold plain data.
     ours = {
         field.name
@@ -71,6 +76,8 @@ def fields_of(cls: type) -> Fields:
     plain = tuple(name for name in names if name not in optional + framework)
     return Fields(plain, optional, framework)
 
+
+fields_of: Callable[[type], Fields] = functools.lru_cache(maxsize=512)(_fields_of)
 
 Stamp = dict[str, Any]
 """All of a line but its `data`."""
@@ -88,8 +95,11 @@ class Lines:
         self._seq = -1
         self._restored = bus.clock.restored
 
-    def line(self, event: Event) -> dict[str, Any]:
-        return line_of(self.stamp(event), data_of(event))
+    def of(self, event: Event) -> list[dict[str, Any]]:
+        """Return an event's line. A batch of episodes may take several, or none."""
+        if isinstance(event, EpisodesEnded):
+            return [line_of(self.stamp(event), data) for data in _batch_data(event)]
+        return [line_of(self.stamp(event), data_of(event))]
 
     def identity(self) -> Identity:
         bus = self.bus
@@ -149,14 +159,21 @@ def data_of(event: Event) -> dict[str, Any]:
     return data
 
 
-def batch_data(event: EpisodesEnded, rows: Any = slice(None)) -> Iterator[dict[str, Any]]:
-    """Yield the `data` of the lines that hold these rows. All but the last say `more`."""
-    columns = {name: np.asarray(getattr(event, name), kind)[rows] for name, kind in COLUMNS.items()}
+def _batch_data(event: EpisodesEnded) -> Iterator[dict[str, Any]]:
+    columns = {name: np.asarray(getattr(event, name), kind) for name, kind in COLUMNS.items()}
+    if event.agent_ids is not None:  # a game is one row, once it is over
+        if event.game_return is None:
+            return
+        columns = {name: values[-1:] for name, values in columns.items()}
+        columns |= {
+            "returns": np.array([event.game_return]),
+            "lengths": np.array([event.game_length or 0]),
+        }
     size = len(columns["slots"])
     for start in range(0, size, _BATCH_ROWS):
         end = start + _BATCH_ROWS
         data: dict[str, Any] = {name: _whole(values[start:end]) for name, values in columns.items()}
-        yield {**data, "more": True} if end < size else data
+        yield {**data, "more": True} if end < size or event.more else data
 
 
 def _whole(values: Any) -> Any:

@@ -21,7 +21,7 @@ import orjson
 
 from rlbus.events import Event, event_classes
 from rlbus.traces.format.encoding import decoded_data
-from rlbus.traces.format.lines import ABORTED, COLUMNS, FORMAT
+from rlbus.traces.format.lines import COLUMNS, FORMAT
 from rlbus.utils.types import StrPath
 
 MAX_BYTES = 2**20
@@ -333,8 +333,6 @@ def _check(line: Line) -> None:
             raise _Damage("has an episode whose return or length is not a number")
     elif event == "episodes_ended" and not _is_batch(decoded_data(line)):
         raise _Damage("has episodes whose columns differ in length, or are not numbers")
-    elif event == ABORTED and type(data.get("count")) is not int:
-        raise _Damage("has a `count` that is not a whole number")
 
 
 def _is_batch(data: dict[str, Any]) -> bool:

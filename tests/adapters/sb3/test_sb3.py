@@ -439,36 +439,6 @@ def test_a_handler_can_save_the_model(bus, tmp_path):
     assert PPO.load(tmp_path / "model").num_timesteps == 32
 
 
-@pytest.mark.parametrize("with_callback", [True, False])
-@pytest.mark.parametrize("algorithm", [SAC, DQN])
-def test_an_updating_normaliser_is_refused_for_a_replay_buffer(bus, algorithm, with_callback):
-    env = wrap(scripted(continuous=algorithm is SAC), bus, Pipeline([MeanStdFilter()]))
-    model = build(algorithm, env)
-    with pytest.raises(ValueError, match=r"stale.*Warm up.*training = False.*allow_stale=True"):
-        model.learn(10, callback=BusCallback(bus) if with_callback else None)
-    assert (model.replay_buffer.size(), bus.clock.steps, bus.run_name) == (0, 0, None)
-
-
-def test_warming_up_and_freezing_is_a_remedy(bus):
-    pipeline = Pipeline([MeanStdFilter()])
-    model = build(DQN, wrap(scripted(), bus, pipeline))
-    evaluate_policy(model, model.get_env(), n_eval_episodes=4)
-    pipeline.training, count = False, pipeline[0].count
-    model.learn(16, callback=BusCallback(bus))
-    assert (model.replay_buffer.size(), pipeline[0].count) == (8, count)
-
-    pipeline.training = True
-    with pytest.raises(ValueError, match="stale"):
-        model.learn(16, reset_num_timesteps=False)
-
-
-@pytest.mark.parametrize("on_wrap", [True, False])
-def test_allow_stale_is_a_remedy(bus, on_wrap):
-    model = build(DQN, wrap(scripted(), bus, Pipeline([MeanStdFilter()]), allow_stale=on_wrap))
-    model.learn(16, callback=BusCallback(bus, allow_stale=not on_wrap))
-    assert model.replay_buffer.size() == 8
-
-
 def test_eval_callback_works_on_a_frozen_view(bus):
     pipeline = Pipeline([MeanStdFilter(), FrameStack(2)])
     env = wrap(scripted(), bus, pipeline)

@@ -3,6 +3,8 @@
 A ratio near 1 or above is linear; quadratic growth would give 0.1.
 """
 
+import functools
+import tempfile
 import tracemalloc
 
 import numpy as np
@@ -11,7 +13,17 @@ from harness import alternate, rows
 from transforming import trajectory
 
 from rlbus import connectors as c
-from rlbus.events import EnvAction, EnvStep, PostprocessTrajectory
+from rlbus.events import (
+    Bus,
+    EnvAction,
+    EnvStep,
+    EpisodeEnd,
+    EpisodeStep,
+    EpisodeTracker,
+    PostprocessTrajectory,
+    TrainResult,
+)
+from rlbus.handlers import Background, Callback, Checkpoint
 
 SPACES = Box(-np.inf, np.inf, (17,)), Discrete(4)
 
@@ -48,6 +60,42 @@ def replaying(steps):
     return lambda: pipeline.replay(obs, ones, ones)
 
 
+def long_episode(bus, steps):
+    bus.add(EpisodeTracker(history=None))
+    bus.emit(EnvStep.start(obs := np.zeros((1, 1))))
+    for step in range(1, steps + 1):
+        bus.emit(EnvStep(obs=obs, reward=[1.0], terminated=[step == steps]))
+
+
+def keeping(bus, steps):
+    bus.subscribe(EpisodeEnd, [].append)
+    long_episode(bus, steps)
+
+
+def in_the_background(bus, steps):
+    bus.subscribe(EpisodeStep, Background(lambda event: None))
+    long_episode(bus, steps)
+
+
+def saving(bus, count):
+    with tempfile.TemporaryDirectory() as folder, bus.add(Checkpoint(folder, keep=None, best="x")):
+        for number in range(count):
+            bus.emit(TrainResult(result={"x": number}))
+
+
+def adding(bus, count):
+    for _ in range(count):
+        bus.add(Callback.from_functions(on_train_result=print))
+
+
+def on_a_bus(work):
+    def run(size):
+        with Bus() as bus:
+            work(bus, size)
+
+    return lambda size: functools.partial(run, size)
+
+
 def peak_megabytes(make, size):
     tracemalloc.start()
     make(size)()
@@ -61,6 +109,10 @@ def measure():
         ("slots", stepping, 256),
         ("trajectory steps", learning, 128),
         ("replayed steps", replaying, 128),
+        ("steps of a kept episode", on_a_bus(keeping), 2000),
+        ("steps heard in the background", on_a_bus(in_the_background), 300),
+        ("kept checkpoints", on_a_bus(saving), 30),
+        ("added handlers", on_a_bus(adding), 300),
     ):
         usual = f"10 x {size}"
         times = alternate({"rlbus": make(10 * size), usual: make(size)}, calls=2, rounds=7)

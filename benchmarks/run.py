@@ -16,8 +16,9 @@ from loopback import stay_on_loopback
 from rich.console import Console
 from rich.table import Table
 
-SUBJECTS = ("emitting", "transforming", "tracking", "tracing", "importing", "growth")
+SUBJECTS = ("emitting", "transforming", "tracking", "replaying", "tracing", "importing", "growth")
 PACKAGES = "numpy gymnasium blinker pyee psygnal pluggy pytorch-ignite ray stable-baselines3"
+PACKAGES += " rsl-rl-lib torch"
 
 
 def table(rows):

@@ -1,15 +1,23 @@
-"""What episode tracking and normalising add to a step of gymnasium's native CartPoles."""
+"""What episode tracking and normalising add to a step of a simulator."""
 
 import itertools
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium.wrappers.vector import NormalizeObservation, RecordEpisodeStatistics
 from harness import alternate, rows
+from rsl_rl.modules import EmpiricalNormalization
+from rsl_rl.utils.logger import Logger
 
+from rlbus.adapters import Stream
 from rlbus.adapters.gymnasium import wrap
 from rlbus.connectors import MeanStdFilter, Pipeline
 from rlbus.events import Bus, EpisodeEnd
+from rlbus.handlers import Metrics, Trace
 
 
 def stepper(envs, actions):
@@ -18,32 +26,75 @@ def stepper(envs, actions):
     return lambda: envs.step(next(supply))
 
 
-def added_cost(slots, calls, listening):
+def added_cost(slots, calls, *handlers):
     """A random policy's episodes last about 22 steps, so some end on most steps."""
     actions = list(np.random.default_rng(0).integers(0, 2, (257, slots)))
     bare, ours, theirs = (gym.make_vec("CartPole-v1", slots) for _ in range(3))
-    bus, returns = Bus(), []
-    if listening:
-        bus.subscribe(EpisodeEnd, lambda event: returns.append(event.episode.get_return()))
-    recorder = RecordEpisodeStatistics(theirs, buffer_length=10**7)
-    sides = {
-        "rlbus": stepper(wrap(ours, bus, Pipeline([MeanStdFilter()])), actions),
-        "gymnasium": stepper(NormalizeObservation(recorder), actions),
-        "bare": stepper(bare, actions),
-    }
-    for _ in range(100):
-        mine, other, _ = (step()[0] for step in sides.values())
-    np.testing.assert_allclose(mine, other.clip(-10, 10), atol=0.01)  # gymnasium does not clip
-    times = alternate(sides, calls, rounds=201)  # a difference of two times is noisy
+    with Bus() as bus:
+        returns = []
+        for handler in handlers:
+            bus.add(handler)
+        if not handlers:
+            bus.subscribe(EpisodeEnd, lambda event: returns.append(event.episode.get_return()))
+        recorder = RecordEpisodeStatistics(theirs, buffer_length=10**7)
+        sides = {
+            "rlbus": stepper(wrap(ours, bus, Pipeline([MeanStdFilter()])), actions),
+            "gymnasium": stepper(NormalizeObservation(recorder), actions),
+            "bare": stepper(bare, actions),
+        }
+        for _ in range(100):
+            mine, other, _ = (step()[0] for step in sides.values())
+        np.testing.assert_allclose(mine, other.clip(-10, 10), atol=0.01)  # gymnasium does not clip
+        times = alternate(sides, calls, rounds=201)  # a difference of two times is noisy
     assert bus.clock.episodes == len(recorder.return_queue)
-    assert returns == (list(recorder.return_queue) if listening else [])
+    assert returns == ([] if handlers else list(recorder.return_queue))
     base = times.pop("bare")
     return {name: np.subtract(total, base).tolist() for name, total in times.items()}
 
 
+def on_tensors(slots=4096, width=64):
+    """Episodes last 200 steps on average, so about 20 end on each step."""
+    torch.manual_seed(0)
+    batches = [
+        (torch.randn(slots, width) * 2 + 3, torch.rand(slots), torch.rand(slots) < 0.005)
+        for _ in range(16)
+    ]
+    mine, other, never = itertools.cycle(batches), itertools.cycle(batches), torch.zeros(slots) > 0
+    bus, metrics = Bus(), Metrics()
+    bus.add(metrics)
+    stream = Stream(bus, Pipeline([MeanStdFilter()], keep_tensors=True), num_envs=slots)
+    stream.reset(batches[-1][0])
+    normalizer = EmpiricalNormalization(width, eps=1e-6)
+    logger = Logger(None, {"algorithm": {"rnd_cfg": None}}, {}, slots, False, 1, 0, "cpu")
+    logger.writer = SimpleNamespace()  # it keeps the episodes' sums only if it has one
+
+    def ours():
+        obs, reward, done = next(mine)
+        return stream.step(obs, reward, done, never).obs
+
+    def theirs():
+        obs, reward, done = next(other)
+        normalizer.update(obs)
+        logger.process_env_step(reward, done, {})
+        return normalizer(obs)
+
+    for _ in range(32):
+        outputs = ours(), theirs()
+    np.testing.assert_allclose(*outputs, atol=0.02)
+    np.testing.assert_allclose(metrics.peek("episode_return_max"), max(logger.rewbuffer), 0.1)
+    return alternate({"rlbus": ours, "rsl_rl": theirs})
+
+
 def measure():
-    for slots, calls, share in ((16, 200, 0.8), (4096, 30, 1)):
-        work = f"Added to {slots} CartPoles"
-        heard, unheard = added_cost(slots, calls, True), added_cost(slots, calls, False)
-        yield from rows(f"{work}, EpisodeEnd heard", heard, {"gymnasium": 1 / share})
-        yield from rows(f"{work}, no handler", unheard, {})
+    with tempfile.TemporaryDirectory() as folder:
+        trace = Trace(Path(folder, "trace.jsonl"), episodes="batched")
+        for work, share, arguments in (
+            ("16 CartPoles, EpisodeEnd heard", 0.6, (16, 200)),
+            ("4096 CartPoles, Metrics", 0.8, (4096, 30, Metrics())),
+            ("4096 CartPoles, Metrics and a batched Trace", 2, (4096, 30, Metrics(), trace)),
+            ("4096 CartPoles, EpisodeEnd heard", None, (4096, 30)),
+        ):
+            yield from rows(
+                f"Added to {work}", added_cost(*arguments), {"gymnasium": share and 1 / share}
+            )
+    yield from rows("Stream, filter and Metrics, 4096 x 64 tensors", on_tensors(), {"rsl_rl": 1.5})

@@ -1,53 +1,33 @@
-"""Emitting events by hand, from a simulator that is no gymnasium environment."""
+"""A simulator that is no gymnasium environment, put on the bus with a `Stream`."""
 
 import numpy as np
 from gymnasium.spaces import Box
 
+from rlbus.adapters import Stream
 from rlbus.connectors import ClipActions, MeanStdFilter, Pipeline
-from rlbus.events import (
-    Bus,
-    EnvAction,
-    EnvironmentCreated,
-    EnvStep,
-    EpisodeEnd,
-    EpisodeTracker,
-    TrainResult,
-)
-from rlbus.handlers import Trace
+from rlbus.events import Bus, TrainResult
+from rlbus.handlers import Metrics, Trace
 
 WALKERS, GOAL = 4, 5.0
 rng = np.random.default_rng(0)
-lengths = []
+pipeline = Pipeline([MeanStdFilter(), ClipActions()])
 
 with Bus() as bus:
-    bus.add(Pipeline([MeanStdFilter(), ClipActions()]))
-    bus.add(EpisodeTracker())  # turns the steps into episode events
+    bus.add(Metrics())
     bus.add(Trace("runs/own_loop.jsonl"))
-    bus.subscribe(EpisodeEnd, lambda event: lengths.append(len(event.episode)))
+    stream = Stream(bus, pipeline, action_space=Box(-1, 1, (1,)), num_envs=WALKERS)
 
-    with bus.run("walkers"):
-        spaces = {"observation_space": Box(-np.inf, np.inf, (1,)), "action_space": Box(-1, 1, (1,))}
-        bus.emit(EnvironmentCreated(**spaces, num_envs=WALKERS))  # sets the pipeline up
+    with bus.run("walkers"), stream:
         position = np.zeros((WALKERS, 1), np.float32)
-        obs = bus.emit(EnvStep.start(position)).obs
-
+        obs = stream.reset(position)
         for _ in range(5):
             for _ in range(100):
-                wish = rng.normal(0.5 - 0.1 * obs, 1.0)
-                action = bus.emit(EnvAction(action=wish)).action
-                position = position + action
-                arrived = position[:, 0] >= GOAL
-                step = EnvStep(
-                    obs=position, reward=arrived - 0.1, terminated=arrived, action=action
-                )
-                obs = bus.emit(step).obs.copy()  # a row that ends holds its true last observation
+                reached = position + stream.act(rng.normal(0.5 - 0.1 * obs, 1.0))
+                arrived = reached[:, 0] >= GOAL
+                position = np.where(arrived[:, None], np.float32(0), reached)  # those start again
+                never = np.zeros(WALKERS, bool)
+                obs = stream.step(position, arrived - 0.1, arrived, never, final_obs=reached).obs
+            result = bus.emit(TrainResult()).result
 
-                if arrived.any():  # then the slots that ended start again
-                    slots = arrived.nonzero()[0]
-                    position = np.where(arrived[:, None], np.float32(0), position)
-                    obs[slots] = bus.emit(EnvStep.start(position[slots], slots)).obs
-            bus.emit(TrainResult(result={"mean_length": np.mean(lengths)}))
-
-print(
-    f"{bus.clock.episodes} episodes in {bus.clock.steps} steps, {np.mean(lengths):.1f} on average"
-)
+length = result["episode_len_mean"]
+print(f"{bus.clock.episodes} episodes in {bus.clock.steps} steps, lately {length:.1f} long")

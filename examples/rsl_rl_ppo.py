@@ -102,7 +102,7 @@ def main() -> None:
         )
         bus.add(Metrics())
         bus.add(Evaluate(lambda: Reach(64, seed=1), policy, pipeline, episodes=64, every=2))
-        bus.add(EarlyStop("episode_return_mean", at_least=8.8))
+        bus.add(EarlyStop(SCORE, at_least=8.8))
         bus.add(checkpoint)
         bus.add(Trace(arguments.out / "trace.jsonl", episodes="batched"))
         bus.add(Progress())

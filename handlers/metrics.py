@@ -31,10 +31,13 @@ AFTER_USERS = -40
 """Where episodes are read: after the handlers that fill `custom_data`, before the stop rules."""
 
 
-class _Share(NamedTuple):
-    """What one rank adds between two results. Each ending has the clock's steps, and `more`."""
+_MANY_ABORTS = 10  # a few come of any reset, and say nothing about the figures
 
-    endings: list[tuple[int, Ended, bool | None]]
+
+class _Share(NamedTuple):
+    """What one rank adds between two results. Each ending has how far it had come, and `more`."""
+
+    endings: list[tuple[float, Ended, bool | None]]
     logged: Snapshot
     aborted: int
 
@@ -44,7 +47,7 @@ class Metrics(Callback):
 
     Those are `episode_return_mean`, `_min` and `_max`, `episode_len_mean`, and the mean of each
     number in `episode.custom_data` as `custom/<key>`. It also adds `steps_per_second`, what was
-    logged since the last result, and `episodes_aborted` once a reset has cut an episode short.
+    logged since the last result, and `episodes_aborted` once resets have cut ten episodes short.
 
     Args:
         window: How many episodes the figures cover. Episodes that ended on one step count all
@@ -69,7 +72,7 @@ class Metrics(Callback):
         self._reported = self.logger  # among ranks, another one, which takes every rank's values
         self._episodes = EpisodeWindow(self.window)
         self._unpooled: list[tuple[int, Ended, bool | None]] | None = None
-        self._aborted = self._aborted_here = 0
+        self._pooled_at = self._aborted = self._aborted_here = 0
         self._aborted_game: str | None = None
         self._additions = Additions()
         self._mark = (0, 0.0)
@@ -191,16 +194,21 @@ class Metrics(Callback):
         self._episodes, self._aborted, self._aborted_here = episodes, state.get("aborted", 0), 0
         if self._unpooled is not None:
             self.take_share()
+            self._pooled_at = self.bus.clock.steps
 
     def begin_pooling(self) -> None:
         """From now on, keep what is new for `take_share`. `Distributed` calls this."""
         if self._unpooled is None:
             self._unpooled, self._reported = [], MetricsLogger()
+            self._pooled_at = self.bus.clock.steps
 
     def take_share(self) -> Any:
         """Hand over what this rank has added. `Distributed` calls this."""
         with self._lock:
-            share = _Share(self._unpooled or [], self.logger.reduce(), self._aborted_here)
+            # Ranks may have different numbers of slots, so their steps do not compare.
+            start, taken = self._pooled_at, max(self.bus.clock.steps - self._pooled_at, 1)
+            endings = [((at - start) / taken, one, more) for at, one, more in self._unpooled or ()]
+            share = _Share(endings, self.logger.reduce(), self._aborted_here)
             self._unpooled, self._aborted_here = [], 0
         return share
 
@@ -208,7 +216,7 @@ class Metrics(Callback):
         """Take every rank's episodes, in the order of their steps. `Distributed` calls this."""
         timed = []
         for share in shares:
-            earlier = Counter[int]()  # a loop may not move the clock between its steps
+            earlier = Counter[float]()  # a loop may not move the clock between its steps
             for steps, ended, more in share.endings:
                 timed.append(((steps, earlier[steps]), ended))
                 earlier[steps] += not more
@@ -216,6 +224,7 @@ class Metrics(Callback):
         with self._lock:
             for index, (time, ended) in enumerate(timed, 1):
                 self._episodes.add(ended, index < len(timed) and timed[index][0] == time)
+            self._pooled_at = self.bus.clock.steps
             self._aborted += sum(share.aborted for share in shares)
         self._reported.aggregate(share.logged for share in shares)
 
@@ -231,7 +240,7 @@ class Metrics(Callback):
         with self._lock:
             figures = self._episodes.figures()
         aborted = self._aborted + self._aborted_here
-        return {**figures, "episodes_aborted": aborted} if aborted else figures
+        return {**figures, "episodes_aborted": aborted} if aborted >= _MANY_ABORTS else figures
 
     def _start_timing(self) -> None:
         self._mark = (self.bus.clock.steps, self.bus.clock.seconds)

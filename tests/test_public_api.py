@@ -13,9 +13,9 @@ import pytest
 
 PINNED = Path(__file__).with_name("public_api.txt")
 RELEASED = sorted(Path(__file__).parent.glob("formats/*/public_api.txt"))
-ADAPTERS = ("gymnasium", "pettingzoo", "ray", "rllib", "sb3")
+ADAPTERS = ("gymnasium", "pettingzoo", "ray", "rllib", "rsl_rl", "sb3", "torch")
 MODULES = [f"rlbus.{name}" for name in ("utils", "events", "connectors", "traces", "handlers")]
-MODULES += [f"rlbus.adapters.{name}" for name in ADAPTERS]
+MODULES += ["rlbus.adapters", *(f"rlbus.adapters.{name}" for name in ADAPTERS)]
 
 
 def signature(fn):

@@ -1,10 +1,10 @@
 """A trace holds ended episodes singly or in batches, and a replay gives them in both forms."""
 
-from rlbus.events import Bus, Episode, EpisodeEnd, EpisodesEnded, Event
+from rlbus.events import Bus, Episode, EpisodeEnd, EpisodeEvent, EpisodesEnded, Event
 
 
 class Endings:
-    """Relays events, and adds the other form of each ending if a handler wants it."""
+    """Relays events, and adds the other form of each ending if a handler asks for it by name."""
 
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
@@ -12,16 +12,20 @@ class Endings:
 
     def relay(self, event: Event) -> None:
         if isinstance(event, EpisodesEnded):
-            event.announced = self._bus.needs(EpisodeEnd, event.source)
+            event.announced = self._is_wanted(event, EpisodeEnd, EpisodeEvent)
             for end in _singles(event) if event.announced else ():
                 self._bus.relay(end)
-        elif type(event) is EpisodeEnd and self._bus.hears(EpisodesEnded, event.source):
+        elif type(event) is EpisodeEnd and self._is_wanted(event, EpisodesEnded):
             event.in_batch = True
             self._ends.append(self._bus.relay(event))
             if event.more:
                 return
             event, self._ends = _batch(self._ends), []
         self._bus.relay(event)
+
+    def _is_wanted(self, event: Event, *classes: type[Event]) -> bool:
+        is_named = any(self._bus.signal(cls).all_entries() for cls in classes)
+        return is_named and self._bus.needs(classes[0], event.source)
 
 
 def _singles(batch: EpisodesEnded) -> list[EpisodeEnd]:

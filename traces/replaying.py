@@ -50,7 +50,7 @@ def replay(
     """Emit a trace's lines on `bus` with the clock as recorded, and return how many were emitted.
 
     The whole file is checked before anything is emitted, and the replay ends as soon as a handler
-    requests a stop. `EpisodeEnd` and `EpisodesEnded` both come, whichever the trace holds.
+    requests a stop. A handler of `EpisodeEnd`, or of `EpisodesEnded`, hears either kind of trace.
 
     Args:
         path: A plain or `.gz` trace, or `"-"` for standard input.

@@ -59,7 +59,7 @@ def wrap(
         pipeline: Transforms its observations, rewards and actions.
         source: The source of its events.
         history: How many steps back episodes keep observations, actions and infos. `None` is all.
-        autoreset_mode: Only for an environment that does not say, or says wrongly, which it follows.
+        autoreset_mode: Only for an environment that does not say which it follows, or is wrong.
 
     Raises:
         TypeError: `env` is not gymnasium's.

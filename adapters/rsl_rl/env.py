@@ -92,6 +92,7 @@ class BusVecEnv(VecEnv):  # type: ignore[misc]
                 num_envs=env.num_envs,
                 source=source,
                 history=history,
+                env=env,
             )
             self._stream = stack.enter_context(stream)
             if not isinstance(stream.observation_space, spaces.Dict):

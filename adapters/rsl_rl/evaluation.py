@@ -43,6 +43,9 @@ class EvaluationEnv(VectorEnv[Any, Any, Any]):
         terminated, truncated = arrays.to_host_together(*endings(dones, given))
         return obs, rewards, terminated, truncated, {}
 
+    def __del__(self) -> None:
+        """Emit nothing from the garbage collector."""
+
     def close_extras(self, **options: Any) -> None:
         self._env.close()
 

@@ -9,8 +9,8 @@ with needs_extra("sb3"):
 
     from rlbus.adapters.sb3.callback import BusCallback
     from rlbus.adapters.sb3.converting import pipeline_from
-    from rlbus.adapters.sb3.normalizing import wrapper_for
-    from rlbus.adapters.sb3.vec_env import BusVecEnv
+    from rlbus.adapters.sb3.normalizing import NormalizingVecEnv, hides_a_change
+    from rlbus.adapters.sb3.vec_env import BusVecEnv, steps_of
 
 __all__ = ["BusCallback", "BusVecEnv", "pipeline_from", "wrap"]
 
@@ -54,5 +54,6 @@ def wrap(
             f"expected a Stable-Baselines3 VecEnv, found {type(vec_env).__name__}; build one with "
             "make_vec_env, or use rlbus.adapters.gymnasium.wrap"
         )
-    wrapper = wrapper_for(vec_env, bus, pipeline, source)
-    return wrapper(vec_env, bus, pipeline, source, history, allow_stale)
+    steps = steps_of(vec_env, bus, pipeline, source, history)
+    wrapper = NormalizingVecEnv if hides_a_change(vec_env, steps.feed) else BusVecEnv
+    return wrapper(vec_env, bus, pipeline, source, history, allow_stale, steps=steps)

@@ -29,10 +29,10 @@ def moving_among(connectors: Sequence[Connector]) -> list[Connector]:
 
 
 class Split:
-    """The buffer holds observations as they reach `obs_cut`, and rewards as they reach `reward_cut`.
+    """A buffer holds observations as they reach `obs_cut`, and rewards as they reach `reward_cut`.
 
     A cut of `None` is after the last connector. The buffer has the shapes of the policy's
-    observations, and a sample has no history, so the cut comes after whatever changes or needs those.
+    observations, and a sample has no history, so whatever changes or needs those comes before it.
     """
 
     def __init__(self, pipelines: Sequence[Pipeline], space: Space) -> None:
@@ -87,7 +87,7 @@ class Split:
 
 
 def _earliest_cut(members: list[Connector], space: Space) -> int:
-    """A user's connector may mix observations and rewards, so it goes before the buffer if it can."""
+    """A user's connector may mix observations and rewards, so it goes before it if it can."""
     cut = best = len(members)
     for index in reversed(range(len(members))):
         one = members[index]

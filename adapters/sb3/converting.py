@@ -29,7 +29,7 @@ _HARMLESS = (VecCheckNan, VecMonitor, VecVideoRecorder)
 
 
 def pipeline_from(vec_env: VecEnv) -> Pipeline:
-    """Return the pipeline that equals a live `VecNormalize` and `VecFrameStack`, with their statistics.
+    """Return the pipeline that equals a live `VecNormalize` and `VecFrameStack`, statistics too.
 
     It is set up for the environment inside those two, which is the one to `wrap`. It is frozen if
     the `VecNormalize` is.

@@ -6,9 +6,9 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 
 def layers(env: VecEnv) -> list[VecEnv]:
-    """Return an environment and those inside it, outermost first. SuperSuit's ends in another kind."""
-    is_wrapper = isinstance(env, VecEnvWrapper) and isinstance(env.venv, VecEnv)
-    return [env, *layers(env.venv)] if is_wrapper else [env]  # type: ignore[attr-defined]
+    """Return an environment and those inside it, outermost first."""
+    inner = env.venv if isinstance(env, VecEnvWrapper) else None
+    return [env, *layers(inner)] if isinstance(inner, VecEnv) else [env]  # SuperSuit's is none
 
 
 def reset_infos(env: VecEnv) -> list[Any]:

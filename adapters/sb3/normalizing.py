@@ -1,6 +1,5 @@
 """The wrapper as a `VecNormalize`, which is how a model learns that its buffer holds raw values."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
@@ -8,16 +7,17 @@ from typing import Any, NoReturn
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from rlbus.adapters.feed import attached_pipelines
+from rlbus.adapters.feed import Feed, attached_pipelines
 from rlbus.adapters.sb3.buffering import Split, moving_among, refuse_stale
 from rlbus.adapters.sb3.vec_env import BusVecEnv
 from rlbus.connectors import Pipeline
 from rlbus.connectors.pipeline.node import tap_before
 from rlbus.connectors.spaces.layout import Layout
-from rlbus.events import Bus, EnvStep
+from rlbus.events import EnvStep
 from rlbus.utils.testing import difference
 from rlbus.utils.trees import copy_arrays, take_rows, with_rows
 from rlbus.utils.types import Array, StrPath, Tree
@@ -25,28 +25,21 @@ from rlbus.utils.types import Array, StrPath, Tree
 REMEDY = "evaluate on rlbus.adapters.sb3.wrap(eval_env, bus, pipeline.frozen(), source='eval')"
 
 
-def wrapper_for(venv: VecEnv, bus: Bus, pipeline: Pipeline | None, source: str) -> type[BusVecEnv]:
-    """Return the class that suits the pipelines which this source will have."""
-    pipelines = attached_pipelines(bus, source) if isinstance(bus, Bus) else []
-    pipelines += [pipeline] if isinstance(pipeline, Pipeline) and pipeline not in pipelines else []
-    trial = Pipeline([one.copy() for one in pipelines])
-    with warnings.catch_warnings(action="ignore"):  # the pipelines themselves will warn
-        trial.setup(venv.observation_space, venv.action_space)
-    return NormalizingVecEnv if _hides_a_change(venv, trial) else BusVecEnv
-
-
-def _hides_a_change(venv: VecEnv, pipeline: Pipeline) -> bool:
-    """Say whether it has statistics, or changes values with no change of shape to show it."""
-    if pipeline.get_statistics():
+def hides_a_change(venv: VecEnv, feed: Feed) -> bool:
+    """Say whether the pipelines have statistics, or change values with no new shape to show it."""
+    if any(pipeline.get_statistics() for pipeline in attached_pipelines(feed.bus, feed.source)):
         return True
-    raw, given = (Layout(one.observation_space, "wrap") for one in (venv, pipeline))
+    raw, given = (Layout(one.observation_space, "wrap") for one in (venv, feed))
     if (raw.paths, [s.shape for s in raw.leaves]) != (given.paths, [s.shape for s in given.leaves]):
         return False
-    return bool(raw.space != given.space or pipeline.action_space != venv.action_space)
+    return bool(raw.space != given.space or feed.action_space != venv.action_space)
 
 
-class _NotHeld:
+class _NotHeld(RunningMeanStd):
     """What `sync_envs_normalization` copies. A real `VecNormalize` that is given it refuses."""
+
+    def __init__(self) -> None:
+        pass
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
@@ -60,14 +53,14 @@ class NormalizingVecEnv(BusVecEnv, VecNormalize):
     """What `wrap` returns if a plain environment would give the model other values, unnoticed.
 
     Off-policy models store what `get_original_obs` and `get_original_reward` give, and pass each
-    sample through `normalize_obs` and `normalize_reward`. `EvalCallback` refuses a plain environment.
+    sample through `normalize_obs` and `normalize_reward`. `EvalCallback` refuses a plain one.
     """
 
     obs_rms: Any = _NotHeld()
     ret_rms: Any = _NotHeld()
 
-    def __init__(self, *arguments: Any) -> None:
-        BusVecEnv.__init__(self, *arguments)
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        BusVecEnv.__init__(self, *arguments, **options)
         self._members: list[Any] | None = None
         self._heard: dict[str, list[Any]] = {"obs": [], "reward": []}
         self._original_obs: Tree = None
@@ -111,7 +104,7 @@ class NormalizingVecEnv(BusVecEnv, VecNormalize):
 
     def get_original_obs(self) -> Tree:
         """Return the last observations as a replay buffer should hold them."""
-        return self._transposed(copy_arrays(self._original_obs), -1, -3)
+        return self._stored(self._original_obs)
 
     def get_original_reward(self) -> Array:
         """Return the last rewards as a replay buffer should hold them. Only such a model asks."""
@@ -139,9 +132,10 @@ class NormalizingVecEnv(BusVecEnv, VecNormalize):
 
     def unnormalize_obs(self, obs: Tree) -> Tree:
         """Return the buffer's form of a `terminal_observation` of the last step."""
-        for info, original in self._finals:
-            if info["terminal_observation"] is obs:
-                return self._transposed(copy_arrays(original), -1, -3)
+        for index, (info, original) in enumerate(self._finals):
+            if not difference(obs, info["terminal_observation"], 0, 1e-6):
+                self._finals.append(self._finals.pop(index))  # clipped ones may be equal
+                return self._stored(original)
         raise ValueError("a pipeline cannot be undone; read an event's raw_obs")
 
     def unnormalize_reward(self, reward: Array) -> NoReturn:
@@ -184,6 +178,11 @@ class NormalizingVecEnv(BusVecEnv, VecNormalize):
     def _hear(self, names: list[str], event: EnvStep) -> None:
         for name in names:
             self._heard[name].append(getattr(event, name))
+
+    def _stored(self, obs: Tree) -> Tree:
+        layout = Layout(self.observation_space, "the observation")
+        pairs = zip(layout.split(obs), layout.leaves, strict=True)
+        return self._transposed(layout.join([np.array(x, leaf.dtype) for x, leaf in pairs]), -1, -3)
 
     def _transposed(self, obs: Tree, source: int, destination: int) -> Tree:
         """A model moves its pictures' channels first, outside this wrapper."""

@@ -25,6 +25,19 @@ def real_normalizer(env: VecEnv) -> VecNormalize | None:
     return next((one for one in found if not isinstance(one, BusVecEnv)), None)
 
 
+def steps_of(
+    venv: VecEnv, bus: Bus, pipeline: Pipeline | None, source: str, history: int | None
+) -> VecSteps:
+    """Put the environment on the bus, for a wrapper to step."""
+    if real_normalizer(venv) is not None:
+        raise ValueError(
+            "found a VecNormalize inside, so episodes would hold normalised values; replace it "
+            "with Pipeline([MeanStdFilter(), NormalizeReward()]), as pipeline_from does with its "
+            "statistics, or put it outside wrap"
+        )
+    return VecSteps(venv, bus, pipeline, source, history)
+
+
 class BusVecEnv(VecEnvWrapper):
     """What `wrap` returns.
 
@@ -43,14 +56,10 @@ class BusVecEnv(VecEnvWrapper):
         source: str,
         history: int | None,
         allow_stale: bool,
+        *,
+        steps: VecSteps | None = None,
     ) -> None:
-        if real_normalizer(venv) is not None:
-            raise ValueError(
-                "found a VecNormalize inside, so episodes would hold normalised values; replace it "
-                "with Pipeline([MeanStdFilter(), NormalizeReward()]), as pipeline_from does with "
-                "its statistics, or put it outside wrap"
-            )
-        self._steps = VecSteps(venv, bus, pipeline, source, history)
+        self._steps = steps or steps_of(venv, bus, pipeline, source, history)
         feed = self._steps.feed
         VecEnvWrapper.__init__(self, venv, feed.observation_space, feed.action_space)
         self.bus, self.source, self.allow_stale = bus, source, allow_stale
@@ -98,7 +107,7 @@ class BusVecEnv(VecEnvWrapper):
             for key in raw.keys() & _GOALS:
                 if not isinstance(stored, dict) or difference(stored.get(key), raw[key], 0, 1e-6):
                     raise ValueError(
-                        f"HER would compute rewards on a {key} that the pipeline has changed before "
+                        f"HER would compute rewards on a {key} that the pipeline changes before "
                         "the replay buffer; leave the goals out, as in keys=['observation']"
                     )
         return self.venv.env_method(method_name, *args, **kwargs)

@@ -13,6 +13,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
+from rlbus.adapters import Stream
 from rlbus.adapters.gymnasium import wrap
 from rlbus.events import EpisodeEvent
 from support.episode_script import SCRIPT, ScriptedEpisodes
@@ -20,6 +21,10 @@ from support.paths import with_support
 
 STEPS = 36
 CASES = []
+
+
+def plain(obs):
+    return (obs["policy"] if isinstance(obs, dict) else obs).tolist()
 
 
 class Chronicle:
@@ -30,12 +35,12 @@ class Chronicle:
 
     def on_episode_start(self, event):
         episode = event.episode
-        first = episode.get_observations(0).tolist(), episode.get_infos(0)["coins"]
+        first = plain(episode.get_observations(0)), episode.get_infos(0).get("coins", 0)
         episode.custom_data["story"] = [first]
 
     def on_episode_step(self, event):
         coins = event.episode.get_infos(-1)["coins"]
-        event.episode.custom_data["story"].append((event.raw_obs.tolist(), coins, event.raw_reward))
+        event.episode.custom_data["story"].append((plain(event.raw_obs), coins, event.raw_reward))
 
     def on_episode_end(self, event):
         episode = event.episode
@@ -46,7 +51,7 @@ class Chronicle:
                 "return": episode.get_return(),
                 "length": len(episode),
                 "flags": (episode.is_terminated, episode.is_truncated),
-                "last": episode.get_observations(-1).tolist(),
+                "last": plain(episode.get_observations(-1)),
             }
         )
 
@@ -103,6 +108,55 @@ def gymnasium_sync(bus, mode, cls=gym.vector.SyncVectorEnv):
 @case(slots=2, mode=["NextStep", "SameStep", "Disabled"])
 def gymnasium_async(bus, mode):
     gymnasium_sync(bus, mode, gym.vector.AsyncVectorEnv)
+
+
+class Simulator:
+    """The two scripts as one simulator, which resets a slot in the step that ends it."""
+
+    def __init__(self):
+        self.envs = [make() for make in MAKERS]
+        self.obs = np.array([env.reset()[0] for env in self.envs])
+
+    def step(self):
+        *columns, infos = zip(*(env.step(0) for env in self.envs), strict=True)
+        last, reward, terminated, truncated = map(np.array, columns)
+        rows = zip(self.envs, last, terminated | truncated, strict=True)
+        self.obs = np.array([env.reset()[0] if done else obs for env, obs, done in rows])
+        return reward, terminated, truncated, last, np.array([info["coins"] for info in infos])
+
+
+@case(slots=2)
+def stream(bus):
+    simulator = Simulator()
+    with Stream(bus, num_envs=2) as stream:
+        stream.reset(simulator.obs)
+        for _ in range(STEPS):
+            *outcome, coins = simulator.step()
+            stream.step(simulator.obs, *outcome, info={"coins": coins})
+
+
+@case(slots=2, needs="rsl_rl")
+def rsl_rl(bus):
+    import torch
+    from rsl_rl.env import VecEnv
+    from tensordict import TensorDict
+
+    from rlbus.adapters.rsl_rl import wrap
+
+    class Env(VecEnv):
+        num_envs, num_actions, simulator = 2, 1, Simulator()
+
+        def get_observations(self):
+            return TensorDict({"policy": torch.tensor(self.simulator.obs)}, [2])
+
+        def step(self, actions):
+            reward, terminated, truncated, last, coins = map(torch.tensor, self.simulator.step())
+            extras = {"time_outs": truncated, "final_obs": {"policy": last}, "coins": coins}
+            return self.get_observations(), reward, terminated | truncated, extras
+
+    with wrap(Env(), bus) as env:
+        for _ in range(STEPS):
+            env.step(torch.zeros(2, 1))
 
 
 @case(slots=2, needs="stable_baselines3", parts=["wrap", "callback", "both"])

@@ -155,3 +155,14 @@ def local_ray():
         yield
     finally:
         ray.shutdown()
+
+
+BUILDERS = []
+
+
+def note_builders(*arguments):
+    """A connector factory that RLlib pickles by name, and so without what it has noted."""
+    from rlbus.adapters.rllib import private
+
+    BUILDERS.append(private.builders())
+    return []

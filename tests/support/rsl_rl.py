@@ -62,7 +62,7 @@ def ppo(env, log_dir=None, actor="MLPModel", **config):
 
 
 def sac(env):
-    sizes = {"replay_buffer_capacity": 400, "num_warmup_transitions": 16, "mini_batch_size": 8}
+    sizes = {"replay_buffer_capacity": 400, "num_warmup_transitions": 16, "batch_size": 8}
     squashed = {"class_name": "SquashedGaussianDistribution"}
     config = {
         "num_steps_per_env": STEPS,

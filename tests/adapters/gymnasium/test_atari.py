@@ -162,6 +162,7 @@ def test_a_pipeline_keeps_each_env_ids_frames_apart(bus, mode, batch_size):
     assert total == 0.5 * sum(np.count_nonzero(episode["rewards"]) for episode in everything) > 0
 
 
+@pytest.mark.filterwarnings("ignore:.*aborted by a reset")
 @pytest.mark.parametrize("mode", MODES)
 def test_partial_resets(bus, mode):
     inner, rng = Audited(mode, game="breakout"), np.random.default_rng(0)

@@ -32,7 +32,6 @@ from rlbus.events import (
     PostprocessTrajectory,
     SampleEnd,
     SampleStart,
-    StepEvent,
 )
 from support import ray_parts as parts
 from support.ray_parts import Annotate, Milestone, Policy, Walk, make_pipeline, walks
@@ -81,7 +80,7 @@ def test_one_bus_hears_every_runner_and_counts_once(bus):
     assert bus.clock.episodes == parts.count_ends(batches)
     own = [type(event) for event in events if event.runner is None]
     assert own == [EnvironmentCreated] + [SampleStart, SampleEnd] * 4
-    assert not any(isinstance(event, StepEvent | EpisodeStep) for event in events)
+    assert not any(isinstance(event, EnvStep | EpisodeStep) for event in events)
 
     lives = defaultdict(list)
     for event in events:
@@ -189,7 +188,7 @@ def test_weights_are_pickled_once_and_bad_calls_change_nothing(bus):
     with RunnerGroup(bus, Walk, Policy, num_runners=2) as group:
         with pytest.raises(TypeError, match="weights cannot be sent"):
             group.sample(1, {"lock": threading.Lock()})
-        with pytest.raises(ValueError, match="steps must be at least 1"):
+        with pytest.raises(ValueError, match="steps must be an integer of at least 1"):
             group.sample(0)
         with pytest.raises(RunnerError, match=r"(?s)runner 1 raised.*ZeroDivisionError"):
             group.foreach(lambda runner: 1 / (1 - runner.index))
@@ -283,13 +282,13 @@ def test_too_many_runners_is_an_error(bus):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"num_runners": 0}, ValueError, "num_runners must be at least 1"),
+        ({"num_runners": 0}, ValueError, "num_runners must be an integer of at least 1"),
         ({"num_runners": 1.5}, TypeError, "num_runners must be an integer"),
-        ({"seed": -1}, ValueError, "seed must be at least 0"),
-        ({"timeout": float("nan")}, ValueError, "timeout must be above 0"),
+        ({"seed": -1}, ValueError, "seed must be an integer of at least 0"),
+        ({"timeout": float("nan")}, ValueError, "timeout must be a number above 0"),
         ({"step_events": [EpisodeEnd]}, TypeError, "step_events must be"),
         ({"make_handlers": [Annotate()]}, TypeError, "make_handlers must be a function"),
-        ({"pipeline": [MeanStdFilter()]}, TypeError, "expected a Pipeline"),
+        ({"pipeline": [MeanStdFilter()]}, TypeError, "must be a Pipeline"),
         ({"runner_options": {"max_restarts": 1}}, ValueError, "cannot set"),
         ({"runner_options": {"cpus": 1}}, ValueError, "cpus"),
     ],

@@ -138,14 +138,11 @@ def test_the_clock_counts_the_steps_that_complete_episodes_drops(env):
     runner, bus = runner_with_bus(ppo(env, envs=3).env_runners(batch_mode="complete_episodes"))
     at_sample_end = []
     bus.subscribe(ev.SampleEnd, lambda event: at_sample_end.append(bus.clock.steps))
-    returned = sum(map(len, runner.sample(num_timesteps=10)))  # twice, the first of three to end
-    names = ("env_steps_sampled", "episodes")
-    theirs = tuple(runner.metrics.peek(f"num_{name}_lifetime") for name in names)
-    assert (bus.clock.steps, bus.clock.episodes) == theirs
-    assert at_sample_end == [3 * returned]
+    returned = sum(map(len, runner.sample(num_episodes=1)))  # the first of three to end
+    theirs = runner.metrics.peek("num_env_steps_sampled_lifetime")
     agents = runner.metrics.peek("num_agent_steps_sampled_lifetime")
     runner.stop()
-    assert bus.clock.steps == theirs[0]
+    assert at_sample_end == [theirs] == [bus.clock.steps] and theirs > returned
     if env is Counter:  # RLlib also counts a step for an agent that only joins
         assert bus.clock.agent_steps == sum(agents.values())
     assert_each_ends_once(bus)

@@ -9,17 +9,14 @@ pytest.importorskip("ray.rllib")
 from ray.rllib.algorithms.algorithm import Algorithm
 
 from rlbus.adapters.rllib import private
-from support.rllib import ppo
+from support.rllib import BUILDERS, note_builders, ppo
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("rllib_ray")]
 
 
 def test_the_builders_of_a_connector_are_on_the_call_stack():
-    found = []
-    config = ppo().env_runners(
-        env_to_module_connector=lambda *_: found.append(private.builders()) or []
-    )
-    algo = config.evaluation(evaluation_interval=1).build_algo()
+    config = ppo().env_runners(env_to_module_connector=note_builders)
+    algo, found = config.evaluation(evaluation_interval=1).build_algo(), BUILDERS
     algo.stop()
     assert [(one.in_evaluation, owner) for one, owner in found] == [(False, algo), (True, algo)]
     assert isinstance(algo.callbacks, list)

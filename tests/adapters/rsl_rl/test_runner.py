@@ -132,7 +132,7 @@ def test_evaluation_refuses_the_training_environment(bus):
     inner = Stairs()
     runner = ppo(wrap(inner, bus))
     bus.add(Evaluate(lambda: inner, lambda obs: torch.zeros(4, 1)))
-    with pytest.raises(ValueError, match=r"on a bus already|training"):
+    with pytest.raises(ValueError, match=r"source 'train' is using"):
         learn(runner, bus, 1)
     assert not inner.closed
 

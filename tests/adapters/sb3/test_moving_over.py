@@ -54,9 +54,8 @@ def test_a_trained_model_acts_as_before(bus, tmp_path, wrapper, wrapped):
     trained.save(tmp_path / "model")
     trained.get_vec_normalize_env().training = False
     ours = wrap(make(), bus, pipeline := pipeline_from(theirs))
-    model = PPO.load(
-        tmp_path / "model", ours, custom_objects={"observation_space": ours.observation_space}
-    )
+    ours.observation_space = theirs.observation_space
+    model = PPO.load(tmp_path / "model", ours)
     ours.seed(1), theirs.seed(1)
     obs, expected = ours.reset(), theirs.reset()
     for _ in range(20):

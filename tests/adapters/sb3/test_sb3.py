@@ -376,11 +376,12 @@ def test_episodes_span_the_calls_of_learn_in_one_run(bus, algorithm, monitor):
 def test_an_episode_joined_midway_is_counted_but_not_reported(bus, algorithm, monitor):
     model = build(algorithm, scripted(2, monitor)).learn(32)  # both stop within an episode
     ends = heard(bus, EpisodeEnd)
+    bus.clock.advance(steps=model.num_timesteps)
     model.learn(32, callback=BusCallback(bus), reset_num_timesteps=False)
     script = [(sum(rewards), len(rewards)) for rewards, _ in SCRIPT]
     assert episodes(ends, 0) == (script * 3)[7:11]
     assert episodes(ends, 1) == (script * 3)[7:12]
-    assert (bus.clock.steps, bus.clock.episodes) == (32, 4 + 5 + 2)
+    assert (bus.clock.steps, bus.clock.episodes) == (64, 4 + 5 + 2)
 
 
 def test_episodes_do_not_span_an_evaluation_on_the_training_environment(bus):
@@ -400,6 +401,7 @@ def test_a_loaded_model_reports_its_first_episodes(bus, tmp_path):
     build(DQN, scripted()).learn(8).save(tmp_path / "model")
     env, ends = scripted(), heard(bus, EpisodeEnd)
     model = DQN.load(tmp_path / "model", env)
+    bus.clock.advance(steps=model.num_timesteps)
     model.learn(24, callback=BusCallback(bus), reset_num_timesteps=False)
     assert episodes(ends, 0) == monitored(env, 0) != []
 
@@ -422,7 +424,8 @@ def test_the_stock_handlers_stop_and_resume_a_model(tmp_path, wrapped):
             for handler in (Metrics(), checkpoint, rate, StopAfter(iterations=iterations)):
                 bus.add(handler)
             checkpoint.restore()
-            model.learn(1000, callback=BusCallback(bus))
+            model.num_timesteps = bus.clock.steps
+            model.learn(1000, callback=BusCallback(bus), reset_num_timesteps=False)
         return [event.result for event in results], model
 
     first, model = train(2)

@@ -89,11 +89,14 @@ def test_one_ranks_request_stops_all_at_the_same_result(scene):
 
 
 def test_rank_0_alone_writes(folder):
-    assert [path.name for path in folder.glob("trace-*")] == ["trace-0.jsonl"]
+    assert [path.name for path in folder.glob("trace-*") if path.stat().st_size] == [
+        "trace-0.jsonl"
+    ]
     assert [path.name for path in folder.glob("saved-*")] == ["saved-0"]
     lines = list(read_trace(folder / "trace-0.jsonl"))
     assert [line["step"] for line in lines if line["event"] == "train_result"] == [50, 100, 150]
-    assert (lines[-1]["step"], lines[-1]["data"]["status"]) == (155, "stopped")
+    (end,) = (line for line in lines if line["event"] == "algorithm_end")
+    assert (end["step"], end["data"]["status"]) == (155, "stopped")
 
 
 @pytest.mark.parametrize("name", ["resume", "resume_on_two_disks"])

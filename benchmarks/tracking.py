@@ -68,6 +68,8 @@ def on_tensors(slots=4096, width=64):
     logger = Logger(None, {"algorithm": {"rnd_cfg": None}}, {}, slots, False, 1, 0, "cpu")
     logger.writer = SimpleNamespace()  # it keeps the episodes' sums only if it has one
 
+    steps = itertools.count(1)
+
     def ours():
         obs, reward, done = next(mine)
         return stream.step(obs, reward, done, never).obs
@@ -75,13 +77,15 @@ def on_tensors(slots=4096, width=64):
     def theirs():
         obs, reward, done = next(other)
         normalizer.update(obs)
-        logger.process_env_step(reward, done, {})
+        logger.process_env_step(done, {}, {"reward": reward})
+        if next(steps) % 24 == 0:  # as its `log` does, once an iteration
+            logger._flush_pending_sums()
         return normalizer(obs)
 
-    for _ in range(32):
+    for _ in range(48):
         outputs = ours(), theirs()
     np.testing.assert_allclose(*outputs, atol=0.02)
-    np.testing.assert_allclose(metrics.peek("episode_return_max"), max(logger.rewbuffer), 0.1)
+    np.testing.assert_allclose(metrics.peek("episode_return_max"), max(logger.step_buffers["reward"]), 0.1)
     return alternate({"rlbus": ours, "rsl_rl": theirs})
 
 

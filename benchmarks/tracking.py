@@ -85,7 +85,8 @@ def on_tensors(slots=4096, width=64):
     for _ in range(48):
         outputs = ours(), theirs()
     np.testing.assert_allclose(*outputs, atol=0.02)
-    np.testing.assert_allclose(metrics.peek("episode_return_max"), max(logger.step_buffers["reward"]), 0.1)
+    best = max(logger.step_buffers["reward"])
+    np.testing.assert_allclose(metrics.peek("episode_return_max"), best, 0.1)
     return alternate({"rlbus": ours, "rsl_rl": theirs})
 
 

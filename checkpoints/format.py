@@ -133,8 +133,8 @@ def read_manifest(path: Path) -> Manifest:
     found = read_part(path / MANIFEST, "checkpoint")
     manifest: Manifest = dict(found) if isinstance(found, dict) else {}
     # Version 0.1 wrote none of these.
-    later = {"run_id": manifest.get("lineage"), "objects": [], "broken": None, "turns": None}
-    manifest = later | manifest
+    later: Manifest = {"objects": [], "broken": None, "turns": None}
+    manifest = {"run_id": manifest.get("lineage"), **later, **manifest}
     for name, kind in _FIELDS.items():
         if not isinstance(manifest.get(name, ...), kind):
             raise CheckpointError(f"{path} is damaged: its manifest has no valid {name!r}")

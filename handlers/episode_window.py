@@ -101,7 +101,8 @@ class EpisodeWindow:
             return
         self._custom.add(step, count, (count, ended.custom))
         for name, *totals in zip(ended.policies or (), ended.returns, ended.lengths, strict=False):
-            self._policies[name] = self._policies.pop(name, None) or _Recent(self.size)
+            known = self._policies.pop(name, None)
+            self._policies[name] = known or _Recent(self.size)
             self._policies[name].add(step, 1, ([totals[0]], [totals[1]]))
             if len(self._policies) > MAX_POLICIES:
                 del self._policies[next(iter(self._policies))]

@@ -67,7 +67,7 @@ def write_archive(
     try:
         manifest = {"kind": kind, "format": version, "data": encoder.whole(data, name)}
         text = json.dumps(manifest, check_circular=False).encode()  # the encoder met any cycle
-        members = encoder.members | {"manifest": np.frombuffer(text, np.uint8)}
+        members: dict[str, Any] = encoder.members | {"manifest": np.frombuffer(text, np.uint8)}
         if not large:
             size = sum(array.nbytes + 1024 for array in members.values())  # with each header
             _check_limit("the file", size, MAX_BYTES)

@@ -93,7 +93,8 @@ def require_alike(owner: str, one: Any, other: Any, error: type[Exception] = Typ
 def dtype_of(array: Any) -> np.dtype[Any]:
     """Return the array's dtype as NumPy's. Floats that NumPy lacks (bfloat16) count as float32."""
     if not is_tensor(array):
-        return np.dtype(array.dtype)
+        dtype: np.dtype[Any] = np.dtype(array.dtype)
+        return dtype
     return _numpy_dtype(namespace(array), array.dtype)
 
 

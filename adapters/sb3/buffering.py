@@ -106,7 +106,7 @@ def _fits(stored: Space, space: Space) -> bool:
     return one.paths == other.paths and all(
         isinstance(a, ARRAY_SPACES)
         and a.shape == b.shape
-        and np.can_cast(a.dtype, b.dtype, "same_kind")
+        and np.can_cast(np.dtype(a.dtype), np.dtype(b.dtype), "same_kind")
         for a, b in zip(one.leaves, other.leaves, strict=True)
     )
 

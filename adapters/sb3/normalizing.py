@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
-from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from rlbus.adapters.feed import Feed, attached_pipelines
 from rlbus.adapters.sb3.buffering import Split, moving_among, refuse_stale
@@ -79,7 +79,7 @@ class NormalizingVecEnv(BusVecEnv, VecNormalize):
         for pipeline in self.pipelines:
             pipeline.training = training
 
-    def reset(self) -> VecEnvObs:
+    def reset(self) -> Any:
         self._listen()
         obs = super().reset()
         self._original_obs = copy_arrays(next(iter(self._heard["obs"]), obs))

@@ -8,9 +8,9 @@ from rlbus.utils.types import Tree
 
 def last_observations(model: BaseAlgorithm) -> Tree:
     """Return what the model will act on next. No hook is given the first observations."""
-    return model._last_obs
+    return model._last_obs  # noqa: SLF001
 
 
 def set_normalizer(model: BaseAlgorithm, normalizer: VecNormalize | None) -> None:
     """Change what `get_vec_normalize_env` gives, which the model found among its wrappers."""
-    model._vec_normalize_env = normalizer
+    model._vec_normalize_env = normalizer  # noqa: SLF001

@@ -49,7 +49,7 @@ class Branch(Connector, StreamHandler):
 
 
 def node_of(pipeline: Branch) -> Node:
-    return pipeline._node
+    return pipeline._node  # noqa: SLF001
 
 
 def walk(connector: Connector) -> Iterator[Connector]:

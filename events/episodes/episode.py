@@ -288,7 +288,7 @@ class Episode:
 
 def keep_in(episode: Episode, store: Store, slot: int = 0) -> None:
     """Make an episode read its values from this store."""
-    episode._store, episode._slot = store, slot
+    episode._store, episode._slot = store, slot  # noqa: SLF001
 
 
 def _filled(leaf: Any, fill: Any) -> Any:

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import multiprocessing
 import threading
 
 import numpy as np
@@ -145,3 +146,22 @@ def test_mistakes(bus):
     ]:
         with pytest.raises((TypeError, ValueError), match=cause):
             make()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_handles_its_own_events(bus):
+    context = multiprocessing.get_context("fork")
+    heard = context.SimpleQueue()
+    bus.subscribe(TrainResult, late := Background(lambda event: heard.put(event.result["by"])))
+    result(bus, by="parent")
+    late.drain()
+
+    def work():
+        with bus.run("child"):
+            result(bus, by="child")
+        late.drain()
+
+    (child := context.Process(target=work)).start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0 and [heard.get(), heard.get()] == ["parent", "child"]

@@ -10,6 +10,7 @@ import pytest
 from rlbus.adapters.gymnasium import wrap
 from rlbus.events import Bus, Every, LearnEnd, TrainResult
 from rlbus.handlers import Checkpoint, EarlyStop, Evaluate, StopAfter, StopOnNaN, StopOnSignal
+from support.libraries import tensor_libraries
 from support.runs import Corridor, result
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -175,3 +176,22 @@ def test_mistakes(bus):
             make()
     with ThreadPoolExecutor() as pool, pytest.raises(RuntimeError, match="main thread"):
         pool.submit(bus.add, StopOnSignal()).result()
+
+
+@tensor_libraries
+def test_a_nan_inside_a_tensor_stops_the_run(bus, library):
+    bus.add(StopOnNaN())
+    result(bus, norms=library([1.0, 2.0], np.float32))
+    assert not bus.stop_requested
+    result(bus, norms=[library([1.0, math.nan], np.float32)])
+    assert bus.stop_reason == "norms is nan"
+
+
+def test_every_so_many_steps_warns_in_a_loop_that_counts_none(bus, tmp_path):
+    bus.add(Checkpoint(tmp_path, every=Every(steps=10)))
+    with pytest.warns(UserWarning, match="no steps"):
+        result(bus)
+    with Bus() as other, pytest.warns(UserWarning, match="no steps"):
+        other.subscribe(TrainResult, print, every=Every(steps=10))
+        for _ in range(20):
+            result(other)

@@ -2,6 +2,8 @@
 
 import contextlib
 import statistics
+import subprocess
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -117,3 +119,23 @@ def test_inspect_something_else(rlbus, tmp_path, name, cause):
     (tmp_path / "p.npz").touch()
     (line,) = rlbus("inspect", tmp_path / name, status=1).err.splitlines()
     assert cause in line
+
+
+SAVES_ITS_OWN_CONNECTOR = """
+import sys, gymnasium as gym
+from rlbus.connectors import Connector, MeanStdFilter, Pipeline, register_connector
+class Blur(Connector):
+    def __init__(self, radius):
+        self.radius = radius
+    def on_env_step(self, event): ...
+register_connector("Blur", Blur)
+pipeline = Pipeline([Blur(3), MeanStdFilter()])
+pipeline.setup(gym.spaces.Box(0, 9, (1,)), gym.spaces.Discrete(2)).start([7.0])
+pipeline.save(sys.argv[1])
+"""
+
+
+def test_inspect_a_pipeline_whose_connector_is_not_known_here(rlbus, tmp_path):
+    subprocess.run([sys.executable, "-c", SAVES_ITS_OWN_CONNECTOR, tmp_path / "p.npz"], check=True)
+    out = rlbus("inspect", tmp_path / "p.npz").out
+    assert "0: Blur(radius=3)" in out and "mean  7" in out and "first register Blur" in out

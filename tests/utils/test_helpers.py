@@ -162,3 +162,8 @@ def test_merge_dicts_copies_the_first_and_shares_the_second():
     merged = merge_dicts(first, second)
     assert merged == {"a": {"x": [1], "y": [2]}} and first == {"a": {"x": [1]}}
     assert merged["a"]["x"] is not first["a"]["x"] and merged["a"]["y"] is second["a"]["y"]
+
+
+def test_rllibs_names_for_arguments_are_taken():
+    assert (force_list(1, to_tuple=True), force_tuple(1, to_tuple=False)) == ((1,), [1])
+    assert PiecewiseSchedule(endpoints=[(0, 0), (10, 1)], framework=None)(5) == 0.5

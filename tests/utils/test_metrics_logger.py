@@ -127,3 +127,20 @@ def test_memory_has_limits(monkeypatch):
         logged(range(4), reduce="percentiles")
     with pytest.raises(ValueError, match="at most 3 keys"):
         MetricsLogger().log_dict(dict.fromkeys("abcd", 1))
+
+
+def test_the_calls_that_rllibs_callbacks_make():
+    logger = MetricsLogger()
+    for _ in range(2):
+        logger.log_value(("a", "cleared"), 1, reduce="sum", clear_on_reduce=True)
+        logger.log_value(("a", "kept"), 1, reduce="sum", clear_on_reduce=False)
+        figures = logger.compile()
+    assert figures == {"a": {"cleared": 1, "kept": 2}}
+    logger.log_dict(value_dict={"b": 5})
+    assert "a" in logger and ("a", "kept") in logger and "kept" not in logger
+    logger.delete("a", "kept")
+    assert ("a", "kept") not in logger and logger.peek("b", compile=False) == [5]
+    with pytest.raises(KeyError, match="kept"):
+        logger.delete("a", "kept")
+    logger.reset()
+    assert logger.peek() == {}

@@ -160,7 +160,9 @@ def data_of(event: Event) -> dict[str, Any]:
 
 
 def _batch_data(event: EpisodesEnded) -> Iterator[dict[str, Any]]:
-    columns = {name: np.asarray(getattr(event, name), kind) for name, kind in COLUMNS.items()}
+    columns: dict[str, Any] = {
+        name: np.asarray(getattr(event, name), kind) for name, kind in COLUMNS.items()
+    }
     if event.agent_ids is not None:  # a game is one row, once it is over
         if event.game_return is None:
             return

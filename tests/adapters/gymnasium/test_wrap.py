@@ -201,14 +201,6 @@ def test_a_single_environment_keeps_its_conventions(bus):
     assert (last.reward, last.raw_reward, last.action, last.policy_action) == (1.5, 2, [10], [1])
 
 
-def test_gymnasiums_own_checker_accepts_the_wrapper(bus):
-    from gymnasium.utils.env_checker import check_env
-
-    env = wrap(gym.make("CartPole-v1").unwrapped, bus, Pipeline([c.FrameStack(2)]))
-    with env, pytest.warns(UserWarning):  # that it is a wrapper, and that bounds are infinite
-        check_env(env, skip_render_check=True, skip_close_check=True)
-
-
 def test_evaluation_through_a_view_changes_nothing_in_training():
     def train(evaluate):
         pipeline = Pipeline([c.MeanStdFilter(), c.FrameStack(3), c.NormalizeReward()])

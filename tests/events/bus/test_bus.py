@@ -1,5 +1,7 @@
+import dataclasses
 import functools
 import gc
+import pickle
 import threading
 
 import attrs
@@ -328,3 +330,17 @@ def test_a_users_event_class_survives_a_trip_through_cloudpickle():
     assert Travels in event_classes()["travels"]
     gc.collect()
     assert event_classes()["travels"] == [Travels]
+
+
+def test_a_bus_says_why_it_does_not_pickle(bus):
+    with pytest.raises(TypeError, match="make the bus in the process that uses it"):
+        pickle.dumps(bus)
+
+
+def test_a_dataclass_event_is_told_to_use_attrs(bus):
+    @dataclasses.dataclass
+    class Promoted(Event):
+        level: int
+
+    with pytest.raises(TypeError, match=r"attrs\.define.*@dataclass"):
+        bus.emit(Promoted(3))

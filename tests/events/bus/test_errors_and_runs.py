@@ -125,3 +125,17 @@ def test_the_runs_own_error_wins_over_a_handlers(bus):
     with capture_logs(), pytest.raises(ZeroDivisionError), bus.run("name"):
         pass
     assert [end.status for end in ends] == ["failed"]
+
+
+def test_one_exception_raised_in_two_emits_is_reported_twice(bus):
+    error, reports = KeyError("boom"), []
+
+    def fail_alike(event):
+        raise error
+
+    bus.subscribe(TrainResult, fail_alike)
+    bus.subscribe(HandlerFailed, reports.append)
+    for _ in range(2):
+        with pytest.raises(KeyError):
+            bus.emit(TrainResult())
+    assert len(reports) == 2

@@ -1,7 +1,9 @@
+import attrs
 import numpy as np
 import pytest
 
 from rlbus.events import EnvAction, EnvStep, TrainResult
+from support.libraries import tensor_libraries
 from support.steps import start, step
 
 
@@ -74,3 +76,27 @@ def test_the_clock_does_not_go_back(bus):
     with pytest.raises(ValueError, match="negative"):
         bus.clock.advance(steps=3, episodes=-1)
     assert bus.clock.steps == 0
+
+
+def test_a_subclass_of_a_step_keeps_the_defaults():
+    @attrs.define(kw_only=True)
+    class CostlyStep(EnvStep):
+        cost: float
+
+    event = CostlyStep(obs=np.zeros((2, 1)), reward=[1, 2], cost=3.0)
+    assert event.terminated.tolist() == [False, False] and event.raw_obs is event.obs
+
+
+@tensor_libraries
+def test_tensors_come_to_the_host_but_observations_and_infos_stay(library):
+    costs = library([0.5, 1.5], np.float32)
+    event = EnvStep(
+        obs=costs,
+        reward=costs,
+        terminated=library([False, True]),
+        slots=library([4, 7]),
+        info={"cost": costs},
+    )
+    on_host = [event.reward.tolist(), event.terminated.tolist(), event.slots.tolist()]
+    assert on_host == [[0.5, 1.5], [False, True], [4, 7]] and event.obs is costs
+    assert float(event.info_for(1)["cost"]) == 1.5

@@ -7,7 +7,7 @@ import pytest
 
 from rlbus.events import EnvAction, EnvStep, Priority, TrainResult
 from rlbus.events.types.infos import SingleInfo
-from rlbus.handlers import Trace
+from rlbus.handlers import StopOnNaN, Trace
 from rlbus.handlers.loggers.flight_recorder import FlightRecorder
 
 
@@ -138,3 +138,12 @@ def test_large_and_cyclic_values_are_not_held(bus, path):
 def test_it_must_keep_something(path):
     with pytest.raises(ValueError, match="at least 1"):
         FlightRecorder(path, last=0)
+
+
+def test_a_stop_for_a_nan_leaves_the_last_events(bus, path):
+    bus.add(FlightRecorder(path))
+    bus.add(StopOnNaN())
+    with bus.run("run"):
+        bus.emit(TrainResult(result={"loss": np.nan}))
+    *_, last_result, end = lines_of(path)
+    assert (last_result["event"], end["data"]["reason"]) == ("train_result", "loss is nan")

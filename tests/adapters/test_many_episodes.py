@@ -1,0 +1,149 @@
+"""Thousands of slots: the figures are whole, and cost no object or line for each episode."""
+
+import json
+import warnings
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from rlbus.adapters import Stream
+from rlbus.adapters.gymnasium import wrap
+from rlbus.connectors import FrameStack, MeanStdFilter, Pipeline
+from rlbus.events import Bus, Episode, EpisodeEnd, EpisodesEnded
+from rlbus.handlers import Metrics, Trace
+from rlbus.traces import replay
+from support.counting import collect
+from support.libraries import STRICT, every_library, on, transfers
+from support.runs import result
+from support.traces import rlbus  # noqa: F401
+
+SLOTS = 4096
+
+
+def rollout(steps, slots, seed=0):
+    rng = np.random.default_rng(seed)
+    rewards = rng.integers(-3, 9, (steps, slots)).astype(np.float32)
+    return rewards, *(rng.random((2, steps, slots)) < 0.05)
+
+
+def by_hand(rewards, terminated, truncated):
+    """Each episode's return and length, in order of step and then slot."""
+    found, began = [], {}
+    for step, slot in np.argwhere(terminated | truncated).tolist():
+        own = rewards[began.get(slot, 0) : step + 1, slot]
+        found.append((float(own.sum()), len(own)))
+        began[slot] = step + 1
+    return found
+
+
+def play(bus, *outcome):
+    obs = np.zeros((outcome[0].shape[1], 1), np.float32)
+    with Stream(bus, num_envs=len(obs)) as stream:
+        stream.reset(obs)
+        for step in zip(*outcome, strict=True):
+            stream.step(obs, *step)
+
+
+def totals(bus):
+    found = []
+    bus.subscribe(EpisodeEnd, lambda e: found.append((e.episode.get_return(), len(e.episode))))
+    return found
+
+
+@pytest.mark.parametrize("heard_singly", [False, True])
+def test_the_window_is_never_cut_within_a_step(bus, heard_singly):
+    bus.add(Metrics())
+    if heard_singly:
+        totals(bus)
+    everyone = np.ones((1, SLOTS), bool)
+    play(bus, np.arange(SLOTS, dtype=float)[None], everyone, ~everyone)
+    found = result(bus)
+    assert [found[f"episode_return_{name}"] for name in ("min", "mean", "max")] == [0, 2047.5, 4095]
+
+
+def test_metrics_and_a_batched_trace_build_no_episode(bus, tmp_path, monkeypatch):
+    monkeypatch.setattr(Episode, "__init__", lambda *a, **k: pytest.fail("one was built"))
+    bus.add(Metrics(window=10**6))
+    bus.add(Trace(tmp_path / "trace.jsonl", episodes="batched"))
+    play(bus, *(outcome := rollout(20, 256)))
+    found = result(bus)
+    means = [found["episode_return_mean"], found["episode_len_mean"]]
+    assert means == pytest.approx(np.mean(by_hand(*outcome), axis=0))
+
+
+@every_library
+def test_a_recorded_rollout_ends_episodes_that_span_calls(bus, library):
+    outcome, singly, batches = rollout(60, 7), totals(bus), collect(bus, EpisodesEnded)
+    with Stream(bus, num_envs=7) as stream:
+        for part in (slice(0, 1), slice(1, 25), slice(25, 25), slice(25, 60)):
+            stream.record(*(library(column[part]) for column in outcome))
+    expected = by_hand(*outcome)
+    assert singly == expected
+    assert [row for e in batches for row in zip(e.returns, e.lengths, strict=True)] == expected
+    assert (bus.clock.steps, bus.clock.episodes) == (420, len(expected))
+
+
+def test_a_rollout_of_another_shape_changes_nothing(bus):
+    with Stream(bus, num_envs=7) as stream, pytest.raises(ValueError, match="shape"):
+        stream.record(*rollout(7, 60))
+    assert bus.clock.steps == 0
+
+
+@on(STRICT)
+def test_a_stream_brings_no_observation_to_the_host(bus, library):
+    bus.add(Metrics())
+    obs = library(np.random.default_rng(0).random((9, 5)), np.float32)
+    pipeline = Pipeline([MeanStdFilter(), FrameStack(2)], keep_tensors=True)
+    with Stream(bus, pipeline, num_envs=9) as stream:
+        stream.reset(obs)
+        for step in zip(*rollout(30, 9), strict=True):
+            given = library(step)
+            with transfers() as shapes:
+                found = stream.step(obs, *given)
+            assert 1 <= len(shapes) <= 2 and all(np.prod(shape) <= 27 for shape in shapes)
+            assert library.read(found.obs).shape == (9, 10)
+    assert bus.clock.episodes > 10
+
+
+def test_a_batched_trace_is_ten_times_smaller_and_tells_the_same(tmp_path, rlbus):  # noqa: F811
+    outcome, told = rollout(12, 1024), {}
+    for kind in ("each", "batched"):
+        trace, table = tmp_path / f"{kind}.jsonl", tmp_path / f"{kind}.csv"
+        with Bus() as bus, warnings.catch_warnings(action="ignore"):
+            bus.add(Trace(trace, episodes=kind))
+            with bus.run("run"):
+                play(bus, *outcome)
+        with Bus() as bus:
+            replayed = totals(bus)
+            replay(trace, bus)
+        assert replayed == by_hand(*outcome)
+        rlbus("export", trace, "--to", "csv", "--table", "episodes", "-o", table)
+        rows = np.genfromtxt(table, delimiter=",", names=True, usecols=("return", "length"))
+        assert rows.tolist() == replayed
+        (run,) = json.loads(rlbus("summary", trace, "--json").out)
+        told[kind] = trace.stat().st_size, run["returns"]
+    assert told["each"][0] > 10 * told["batched"][0] and told["each"][1] == told["batched"][1]
+
+
+def test_a_trace_of_single_episodes_warns_once_when_they_come_in_crowds(bus, tmp_path):
+    bus.add(Trace(tmp_path / "trace.jsonl"))
+    with pytest.warns(UserWarning, match='episodes="batched"') as caught:
+        play(bus, *rollout(20, SLOTS))
+    assert len(caught) == 1
+
+
+def test_episodes_that_a_time_limit_above_aborts_are_counted_and_warned_of(bus):
+    bus.add(Metrics())
+    cut = 0
+    with gym.wrappers.TimeLimit(wrap(gym.make("CartPole-v1"), bus), 20) as env:
+        env.action_space.seed(0)
+        with pytest.warns(UserWarning, match="aborted by a reset.*TimeLimit") as caught:
+            for seed in range(100):
+                env.reset(seed=seed)
+                while not any(flags := env.step(env.action_space.sample())[2:4]):
+                    pass
+                cut += not flags[0]
+            env.reset()
+        assert len(caught) == 1
+        assert (result(bus)["episodes_aborted"], bus.clock.episodes) == (cut, 100 - cut)

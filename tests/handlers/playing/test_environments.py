@@ -1,0 +1,127 @@
+"""What `Evaluate` plays in, and what it leaves alone."""
+
+import random
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from rlbus.adapters.gymnasium import wrap
+from rlbus.events import Bus, EvaluateEnd
+from rlbus.handlers import Evaluate
+from support.counting import collect
+from support.runs import Corridor, corridors, result
+
+SCORE = "evaluation/episode_return_mean"
+
+
+def still(obs):
+    return np.zeros(obs.shape[:-1], int)[()]
+
+
+@pytest.mark.slow
+def test_training_draws_the_same_numbers_with_and_without_it():
+    import torch
+
+    def reseed(seed):
+        random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
+
+    def draw():
+        return random.random(), np.random.standard_normal(), torch.rand(()).item()
+
+    def make_env():
+        reseed(0)
+        return Corridor()
+
+    def train(*handlers):
+        reseed(5)
+        with Bus() as bus:
+            for handler in handlers:
+                bus.add(handler)
+            return [(draw(), result(bus))[0] for _ in range(3)]
+
+    assert train(Evaluate(make_env, lambda obs: int(draw()[0] < 0.5))) == train()
+
+
+@pytest.mark.slow
+def test_a_pettingzoo_game_counts_once_with_each_agent_apart(bus):
+    from pettingzoo.classic import rps_v2
+
+    def paper_and_rock(obs):
+        return {agent: int(agent == "player_0") for agent in obs}
+
+    bus.add(Evaluate(lambda: rps_v2.parallel_env(max_cycles=4), paper_and_rock, episodes=3))
+    found = result(bus)
+    assert (found[SCORE], found["evaluation/episode_len_mean"]) == (0, 4)
+    assert [found[f"evaluation/policy/player_{i}/episode_return_mean"] for i in (0, 1)] == [4, -4]
+
+
+@pytest.mark.slow
+def test_a_vector_of_stable_baselines3_plays_a_fixed_share_in_each_slot(bus):
+    from stable_baselines3.common.vec_env import DummyVecEnv
+
+    makers = [lambda: Corridor(1), lambda: Corridor(10)]
+    bus.add(Evaluate(lambda: DummyVecEnv(makers), still, episodes=4))
+    assert result(bus)[SCORE] == 5.5
+
+
+@pytest.mark.slow
+def test_lives_that_pass_for_games_are_warned_of(bus):
+    from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
+    from stable_baselines3.common.monitor import Monitor
+
+    class Arcade(Corridor):
+        ale = property(lambda self: self)
+
+        def lives(self):
+            return 3 - self.t // 3
+
+    bus.add(Evaluate(lambda: EpisodicLifeEnv(Monitor(Arcade(9))), still, episodes=3))
+    with pytest.warns(RuntimeWarning, match="lives in place of games"):
+        result(bus)
+
+
+@pytest.mark.parametrize("pick", [lambda env: env, lambda env: env.unwrapped.envs[1]])
+def test_the_live_environment_is_refused_and_left_running(bus, pick):
+    with wrap(corridors(5, 5), bus) as envs:
+        envs.reset(), envs.step(np.zeros(2, int))
+        bus.add(Evaluate(lambda: pick(envs), still))
+        with pytest.raises(ValueError, match="must build a new one"):
+            result(bus)
+        assert envs.step(np.zeros(2, int))[0].tolist() == [[2], [2]]
+
+
+class Filmed(Corridor):
+    render_mode = "rgb_array"
+
+    def render(self):
+        return np.full((15, 21, 3), 50 * self.t, np.uint8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make_env", [Filmed, lambda: gym.vector.SyncVectorEnv([Filmed] * 2)])
+def test_each_evaluation_has_a_video_of_its_first_episode(bus, tmp_path, make_env):
+    import imageio.v2 as imageio
+
+    bus.add(Evaluate(make_env, still, episodes=4, video=tmp_path))
+    ends = collect(bus, EvaluateEnd)
+    for steps in (100, 100, 0):
+        bus.clock.advance(steps)
+        result(bus)
+    stems = [f"evaluation-step-000000{end}" for end in ("100", "200", "200-2")]
+    assert [end.video for end in ends] == [tmp_path / f"{stem}.mp4" for stem in stems]
+    assert len(list(tmp_path.iterdir())) == 3
+    shades = [frame.mean() for frame in imageio.mimread(ends[0].video)]
+    assert shades == pytest.approx([0, 50, 100, 150], abs=4)
+
+
+@pytest.mark.slow
+def test_an_environment_with_no_pictures_is_told_to_render(bus, tmp_path):
+    class Blind(Corridor):
+        def render(self):
+            return None
+
+    bus.add(Evaluate(Blind, still, video=tmp_path))
+    with pytest.raises(ValueError, match="render_mode='rgb_array'"):
+        result(bus)
+    assert list(tmp_path.iterdir()) == []

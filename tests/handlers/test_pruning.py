@@ -1,0 +1,37 @@
+import pytest
+
+from rlbus.events import AlgorithmEnd, Bus
+from rlbus.handlers import OptunaPrune
+from support.counting import collect
+from support.runs import result
+
+optuna = pytest.importorskip("optuna")
+
+
+def test_a_hopeless_trial_is_pruned_and_its_run_is_stopped():
+    ends = []
+
+    def objective(trial):
+        with Bus() as bus:
+            bus.add(OptunaPrune(trial, "score"))
+            ends.append(collect(bus, AlgorithmEnd))
+            with bus.run("trial"):
+                while not bus.stop_requested and bus.clock.iterations < 5:
+                    score = result(bus, score=9.0 - trial.number * bus.clock.iterations)["score"]
+        return score
+
+    study = optuna.create_study(
+        direction="maximize", pruner=optuna.pruners.ThresholdPruner(lower=7.5)
+    )
+    study.optimize(objective, n_trials=2)
+    assert [trial.state.name for trial in study.trials] == ["COMPLETE", "PRUNED"]
+    assert study.trials[1].intermediate_values == {1: 9, 2: 8, 3: 7}
+    assert [end.status for (end,) in ends] == ["completed", "stopped"]
+
+
+def test_with_no_run_the_result_raises(bus):
+    trial = optuna.create_study(pruner=optuna.pruners.ThresholdPruner(upper=1)).ask()
+    bus.add(OptunaPrune(trial, "loss"))
+    result(bus, loss=0.5)
+    with pytest.raises(optuna.TrialPruned, match="result 2"):
+        result(bus, loss=2.0)

@@ -1,14 +1,17 @@
 """One live environment's place on the bus. The adapters' wrappers are built on it."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 from rlbus.connectors import Pipeline
+from rlbus.connectors.state.verdicts import Verdicts
 from rlbus.events import Bus, EnvAction, EnvironmentCreated, EnvStep, EpisodeTracker, StreamHandler
 from rlbus.utils.checks import check_instance
 from rlbus.utils.trees import copy_arrays
 from rlbus.utils.types import Spaces, State, Tree
+
+_AT_ONCE = nullcontext()
 
 
 class Actions(NamedTuple):
@@ -47,6 +50,7 @@ class Feed(StreamHandler):
         self.num_envs = num_envs
         self.pipeline = pipeline
         self.memory = dict(memory or {})
+        self._verdicts = Verdicts()
         self.tracker = EpisodeTracker(history, env=env, copies=False)  # the wrappers make them
         created = EnvironmentCreated(
             observation_space=observation_space,
@@ -80,18 +84,29 @@ class Feed(StreamHandler):
         return self.bus.emit(event).action
 
     def choose(self, action: Tree, extras: Any = None, slots: Any = None) -> Actions:
-        """Do `act` on a copy, since an environment may edit its actions in place."""
+        """Do `act` on a copy, since an environment may edit its actions in place.
+
+        Follow it with `emit`, which reads the checks of actions that lie on a device.
+        """
         chosen = copy_arrays(action)
-        sent = self.act(chosen, extras, slots)
+        with self._checking(read=False):
+            sent = self.act(chosen, extras, slots)
         return Actions(action if sent is chosen else copy_arrays(sent), sent, chosen)
 
     def emit(self, step: EnvStep, start: EnvStep | None = None) -> None:
         """Emit a step, and then the first observations of any slots that it ended."""
-        try:
-            self.bus.emit(step)
-        finally:  # the environment has begun new episodes, whatever a handler raised
-            if start is not None:
-                self.bus.emit(start)
+        with self._checking(read=True):
+            try:
+                self.bus.emit(step)
+            finally:  # the environment has begun new episodes, whatever a handler raised
+                if start is not None:
+                    self.bus.emit(start)
+
+    def _checking(self, read: bool) -> AbstractContextManager[None]:
+        """On a device, the checks of a step's action and events cost one transfer together."""
+        if self.pipeline is None or not self.pipeline.keep_tensors:
+            return _AT_ONCE
+        return self._verdicts.gathering(read=read)
 
     def check_open(self) -> None:
         """Raise once it is closed, since steps would then pass with no pipeline and no count."""

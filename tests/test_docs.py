@@ -67,6 +67,5 @@ def test_links_lead_somewhere(page):
 def test_the_readme_shows_the_quickstart_and_lists_every_page():
     readme = ROOT / "README.md"
     assert blocks(readme)[0][0] == (ROOT / "examples" / "quickstart.py").read_text()
-    assert [
-        page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme.read_text()
-    ] == []
+    links = (f"({page.relative_to(ROOT)})" for page in PAGES[1:])
+    assert [link for link in links if link not in readme.read_text()] == []

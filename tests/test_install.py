@@ -12,22 +12,43 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 QUICKSTART = ["python", "examples/quickstart.py"]
-LOG_A_RESULT = """
+WITH_A_HANDLER = """
+import os, warnings
+import gymnasium as gym
+import numpy as np
 from rlbus.events import Bus, TrainResult
-from rlbus.handlers import TensorBoard
+from rlbus.handlers import *
+os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
+warnings.filterwarnings("error", ".*failed at step")
+def filmed():
+    env = gym.make("CartPole-v1").unwrapped
+    env.render = lambda: np.zeros((16, 16, 3), np.uint8)
+    return env
 with Bus() as bus:
-    bus.add(TensorBoard("runs/board"))
-    bus.emit(TrainResult(result={"loss": 1.0}))
+    bus.add({})
+    bus.emit(TrainResult(result=dict(loss=1.0)))
 """
+
+
+def with_a(handler):
+    return [["python", "-c", WITH_A_HANDLER.format(handler)]]
+
+
 USES = {
     "": [QUICKSTART, ["rlbus", "summary", "runs/cartpole.jsonl"], ["python", "examples/serve.py"]],
     "atari": [["python", "examples/atari_frames.py"]],
+    "mlflow": with_a("MLflow('test', tracking_uri='runs/mlflow')"),
+    "optuna": with_a("OptunaPrune(__import__('optuna').create_study().ask(), 'loss')"),
     "pettingzoo": [["python", "examples/pettingzoo_game.py"]],
     "ray": [["python", "examples/ppo_ray.py"]],
     "report": [QUICKSTART, ["rlbus", "report", "runs/cartpole.jsonl", "-o", "runs/report.html"]],
     "rllib": [["python", "examples/rllib_ppo.py"]],
+    "rsl-rl": [["python", "examples/rsl_rl_ppo.py"]],
     "sb3": [["python", "examples/sb3_ppo.py"]],
-    "tensorboard": [["python", "-c", LOG_A_RESULT]],
+    "tensorboard": with_a("TensorBoard('runs/board')"),
+    "torch": [["python", "examples/sac_torch.py", "--steps", "1500"]],
+    "video": with_a("Evaluate(filmed, lambda obs: 0, video='runs/videos')"),
+    "wandb": with_a("WandB(mode='offline')"),
 }
 
 
@@ -64,7 +85,7 @@ def test_the_matching_example_runs(extra, origin, wheel, tmp_path):
     )
     tools = tmp_path / "env" / "bin"
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
-    if extra in ("rllib", "sb3"):
+    if extra in ("rllib", "rsl-rl", "sb3", "torch"):
         with_users_home(tools / "pip", "install", "torch==2.13.0", cwd=tmp_path)
     name = f"rlbus[{extra}]" if extra else "rlbus"
     with_users_home(tools / "pip", "install", f"{name} @ {url}", cwd=tmp_path)

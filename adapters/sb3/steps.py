@@ -95,7 +95,7 @@ class VecSteps:
         sums, sizes = feed.memory["sums"][ended], feed.memory["sizes"][ended]
         try:
             if len(event.first):
-                feed.bus.emit(event)
+                feed.emit(event)
         finally:  # the environment has begun new episodes, whatever a handler raised
             if ended.size:
                 start = self.start(obs, done)

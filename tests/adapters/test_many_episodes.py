@@ -1,5 +1,6 @@
 """Thousands of slots: the figures are whole, and cost no object or line for each episode."""
 
+import csv
 import json
 import warnings
 
@@ -9,12 +10,12 @@ import pytest
 
 from rlbus.adapters import Stream
 from rlbus.adapters.gymnasium import wrap
-from rlbus.connectors import FrameStack, MeanStdFilter, Pipeline
+from rlbus.connectors import ConnectorError, FrameStack, MeanStdFilter, NormalizeActions, Pipeline
 from rlbus.events import Bus, Episode, EpisodeEnd, EpisodesEnded
 from rlbus.handlers import Metrics, Trace
 from rlbus.traces import replay
 from support.counting import collect
-from support.libraries import STRICT, every_library, on, transfers
+from support.libraries import STRICT, every_library, transfers
 from support.runs import result
 from support.traces import rlbus  # noqa: F401
 
@@ -90,20 +91,33 @@ def test_a_rollout_of_another_shape_changes_nothing(bus):
     assert bus.clock.steps == 0
 
 
-@on(STRICT)
-def test_a_stream_brings_no_observation_to_the_host(bus, library):
+def on_a_device(bus):
+    pipeline = Pipeline([MeanStdFilter(), FrameStack(2), NormalizeActions()], keep_tensors=True)
+    stream = Stream(bus, pipeline, action_space=gym.spaces.Box(0, 1, (5,)), num_envs=9)
+    stream.reset(obs := STRICT(np.random.default_rng(0).random((9, 5)), np.float32))
+    return stream, obs, pipeline[0]
+
+
+def test_a_whole_step_makes_two_transfers_and_none_of_an_observation(bus):
     bus.add(Metrics())
-    obs = library(np.random.default_rng(0).random((9, 5)), np.float32)
-    pipeline = Pipeline([MeanStdFilter(), FrameStack(2)], keep_tensors=True)
-    with Stream(bus, pipeline, num_envs=9) as stream:
-        stream.reset(obs)
-        for step in zip(*rollout(30, 9), strict=True):
-            given = library(step)
-            with transfers() as shapes:
-                found = stream.step(obs, *given)
-            assert 1 <= len(shapes) <= 2 and all(np.prod(shape) <= 27 for shape in shapes)
-            assert library.read(found.obs).shape == (9, 10)
+    stream, obs, _ = on_a_device(bus)
+    for step in map(STRICT, zip(*rollout(30, 9), strict=True)):
+        with transfers() as shapes:
+            stream.act(obs)
+            found = stream.step(obs, *step)
+        assert len(shapes) == 2 and all(np.prod(shape) <= 27 for shape in shapes)
+        assert STRICT.read(found.obs).shape == (9, 10)
     assert bus.clock.episodes > 10
+
+
+@pytest.mark.parametrize("spoilt", ["action", "obs"])
+def test_a_nan_on_a_device_is_raised_by_its_step_and_enters_no_statistic(bus, spoilt):
+    stream, obs, statistics = on_a_device(bus)
+    values = {"action": obs, "obs": obs, spoilt: obs * np.nan}
+    stream.act(values["action"])
+    with pytest.raises(ConnectorError, match=r"(?i)found nan in slot 0"):
+        stream.step(values["obs"], *STRICT((np.zeros(9), np.zeros(9, bool), np.zeros(9, bool))))
+    assert statistics.count == (9 if spoilt == "obs" else 18) and np.isfinite(statistics.mean).all()
 
 
 def test_a_batched_trace_is_ten_times_smaller_and_tells_the_same(tmp_path, rlbus):  # noqa: F811
@@ -119,8 +133,8 @@ def test_a_batched_trace_is_ten_times_smaller_and_tells_the_same(tmp_path, rlbus
             replay(trace, bus)
         assert replayed == by_hand(*outcome)
         rlbus("export", trace, "--to", "csv", "--table", "episodes", "-o", table)
-        rows = np.genfromtxt(table, delimiter=",", names=True, usecols=("return", "length"))
-        assert rows.tolist() == replayed
+        rows = csv.DictReader(table.read_text().splitlines())
+        assert [(float(row["return"]), int(row["length"])) for row in rows] == replayed
         (run,) = json.loads(rlbus("summary", trace, "--json").out)
         told[kind] = trace.stat().st_size, run["returns"]
     assert told["each"][0] > 10 * told["batched"][0] and told["each"][1] == told["batched"][1]

@@ -186,9 +186,10 @@ def test_three_pipelines_in_turn_resume_and_do_not_pile_up(tmp_path):
             assert sum(isinstance(one, Pipeline) for one in bus.handlers) == 1
 
 
-def test_a_masked_array_is_not_stored_without_its_mask(bus, tmp_path):
-    bus.add(Holder(np.ma.masked_array([1.0, 2.0], [False, True])))
+def test_a_masked_array_comes_back_with_its_mask(bus, tmp_path):
+    bus.add(holder := Holder(np.ma.masked_array([1.0, 2.0], [False, True])))
     bus.add(checkpoint := Checkpoint(tmp_path))
-    with pytest.raises(CheckpointError, match="(?i)masked"):
-        checkpoint.save()
-    assert checkpoint.latest is None
+    checkpoint.save()
+    holder.state["value"] = None
+    checkpoint.restore()
+    assert holder.state["value"].tolist() == [1.0, None]

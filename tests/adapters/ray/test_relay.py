@@ -27,6 +27,7 @@ from rlbus.events import (
     EpisodeCreated,
     EpisodeEnd,
     EpisodeEvent,
+    EpisodesEnded,
     EpisodeStart,
     EpisodeStep,
     Event,
@@ -348,3 +349,17 @@ def test_a_change_deep_in_a_long_list_arrives_by_the_end():
     data["list"][3].append("late")
     apply_edits(mirror, edits_since(sent, data, thorough=True))
     assert mirror["list"][3] == [3, "late"]
+
+
+def test_episodes_that_nobody_needs_singly_travel_in_batches():
+    def relayed(cls):
+        with Bus() as bus:
+            bus.subscribe(cls, (heard := []).append)
+            link = Link(bus, ENVS["same-step"])
+            link.sample(600, [cls])
+        return heard, link.sizes[0]
+
+    (ends, singly), (batches, together) = relayed(EpisodeEnd), relayed(EpisodesEnded)
+    totals = [row for one in batches for row in zip(one.returns, one.lengths, strict=True)]
+    assert totals == [(end.episode.get_return(), len(end.episode)) for end in ends] != []
+    assert len(batches) < len(ends) and together < singly

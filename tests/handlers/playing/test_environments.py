@@ -45,12 +45,12 @@ def test_training_draws_the_same_numbers_with_and_without_it():
 
 @pytest.mark.slow
 def test_a_pettingzoo_game_counts_once_with_each_agent_apart(bus):
-    from pettingzoo.classic import rps_v2
+    from pettingzoo.classic.rps import rps
 
     def paper_and_rock(obs):
         return {agent: int(agent == "player_0") for agent in obs}
 
-    bus.add(Evaluate(lambda: rps_v2.parallel_env(max_cycles=4), paper_and_rock, episodes=3))
+    bus.add(Evaluate(lambda: rps.parallel_env(max_cycles=4), paper_and_rock, episodes=3))
     found = result(bus)
     assert (found[SCORE], found["evaluation/episode_len_mean"]) == (0, 4)
     assert [found[f"evaluation/policy/player_{i}/episode_return_mean"] for i in (0, 1)] == [4, -4]
@@ -99,6 +99,7 @@ class Filmed(Corridor):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::ResourceWarning")  # imageio's reader leaves its pipes open
 @pytest.mark.parametrize("make_env", [Filmed, lambda: gym.vector.SyncVectorEnv([Filmed] * 2)])
 def test_each_evaluation_has_a_video_of_its_first_episode(bus, tmp_path, make_env):
     import imageio.v2 as imageio

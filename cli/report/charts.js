@@ -44,7 +44,8 @@ const watcher = new IntersectionObserver(drawVisible, { rootMargin: "250px" });
 
 function addChart(parent, data) {
   const card = add(parent, "div", "", "card chart"), head = add(card, "div", "", "head");
-  add(head, "h3", data.key);
+  const title = add(head, "h3");
+  for (const part of data.key.split(/(?<=[/_])/)) title.append(part, document.createElement("wbr"));
   const enlarge = add(head, "button", "Enlarge");
   if (data.non_finite) add(card, "p", `${whole(data.non_finite)} not finite, drawn as gaps`, "note");
   const chart = { data, card, plot: add(card, "div", "", "plot"), stale: true, cursor: [0, 0] };

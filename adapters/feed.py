@@ -1,7 +1,7 @@
 """One live environment's place on the bus. The adapters' wrappers are built on it."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from rlbus.connectors import Pipeline
@@ -10,8 +10,6 @@ from rlbus.events import Bus, EnvAction, EnvironmentCreated, EnvStep, EpisodeTra
 from rlbus.utils.checks import check_instance
 from rlbus.utils.trees import copy_arrays
 from rlbus.utils.types import Spaces, State, Tree
-
-_AT_ONCE = nullcontext()
 
 
 class Actions(NamedTuple):
@@ -50,6 +48,7 @@ class Feed(StreamHandler):
         self.num_envs = num_envs
         self.pipeline = pipeline
         self.memory = dict(memory or {})
+        self._keeps_tensors = pipeline is not None and pipeline.keep_tensors
         self._verdicts = Verdicts()
         self.tracker = EpisodeTracker(history, env=env, copies=False)  # the wrappers make them
         created = EnvironmentCreated(
@@ -89,24 +88,27 @@ class Feed(StreamHandler):
         Follow it with `emit`, which reads the checks of actions that lie on a device.
         """
         chosen = copy_arrays(action)
-        with self._checking(read=False):
+        if self._keeps_tensors:
+            with self._verdicts.gathering(read=False):
+                sent = self.act(chosen, extras, slots)
+        else:
             sent = self.act(chosen, extras, slots)
         return Actions(action if sent is chosen else copy_arrays(sent), sent, chosen)
 
     def emit(self, step: EnvStep, start: EnvStep | None = None) -> None:
         """Emit a step, and then the first observations of any slots that it ended."""
-        with self._checking(read=True):
-            try:
-                self.bus.emit(step)
-            finally:  # the environment has begun new episodes, whatever a handler raised
-                if start is not None:
-                    self.bus.emit(start)
+        if self._keeps_tensors:  # on a device, all the checks of one step share a transfer
+            with self._verdicts.gathering():
+                self._emit(step, start)
+        else:
+            self._emit(step, start)
 
-    def _checking(self, read: bool) -> AbstractContextManager[None]:
-        """On a device, the checks of a step's action and events cost one transfer together."""
-        if self.pipeline is None or not self.pipeline.keep_tensors:
-            return _AT_ONCE
-        return self._verdicts.gathering(read=read)
+    def _emit(self, step: EnvStep, start: EnvStep | None) -> None:
+        try:
+            self.bus.emit(step)
+        finally:  # the environment has begun new episodes, whatever a handler raised
+            if start is not None:
+                self.bus.emit(start)
 
     def check_open(self) -> None:
         """Raise once it is closed, since steps would then pass with no pipeline and no count."""

@@ -3,6 +3,7 @@
 Flags, slots, rewards and returns are NumPy arrays, since events keep those on the host.
 """
 
+import math
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -77,7 +78,11 @@ def advance_slots(
 def in_range(rows: Any, /) -> bool:
     """Say whether every value is a number that statistics can take: smaller than `TOO_LARGE`."""
     xp = arrays.namespace(rows)
-    return bool(xp.all(xp.abs(xp.astype(rows, xp.float64, copy=False)) < TOO_LARGE))
+    return _all_small(xp, xp.asarray(rows, dtype=xp.float64))
+
+
+def _all_small(xp: Any, values: Any) -> bool:
+    return bool(xp.count_nonzero(xp.abs(values) < TOO_LARGE) == math.prod(values.shape))
 
 
 def update_moments(moments: M, rows: Any, left_out: Flags | None, /) -> M | None:
@@ -86,8 +91,8 @@ def update_moments(moments: M, rows: Any, left_out: Flags | None, /) -> M | None
     Returns None unless all rows are `in_range`.
     """
     xp, (before, mean, squares) = arrays.namespace(rows), moments
-    rows = xp.astype(rows, xp.float64, copy=False)
-    if not in_range(rows):
+    rows = xp.asarray(rows, dtype=xp.float64)
+    if not _all_small(xp, rows):
         return None
     if left_out is not None:
         rows = arrays.take(rows, ~left_out)
@@ -107,7 +112,7 @@ def normalize(
 ) -> Any:
     """Return `(rows - mean) / (deviation + EPSILON)` as float32, within `limit` of 0."""
     xp = arrays.namespace(rows)
-    rows = xp.astype(rows, xp.float64, copy=False)
+    rows = xp.asarray(rows, dtype=xp.float64)
     if demean:
         rows = rows - moments[1]
     if destd:

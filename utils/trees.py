@@ -97,6 +97,8 @@ def copy_arrays(tree: Tree) -> Tree:
 
     Tensors stay on their device, and leave their autograd graph.
     """
+    if isinstance(tree, np.ndarray):
+        return _copied(tree)
     return map_leaves(_copied, tree, branch=is_container)
 
 
@@ -119,8 +121,10 @@ def _copied(leaf: Any) -> Any:
 
 def tensor_in(tree: Tree) -> Array:
     """Return the first tensor, which tells a batch's library and device, or `None`."""
-    if arrays.is_array(tree):
-        return None if isinstance(tree, np.ndarray) else tree
+    if isinstance(tree, np.ndarray):
+        return None
+    if arrays.is_tensor(tree):
+        return tree
     return next(filter(arrays.is_tensor, leaves(tree)), None)
 
 

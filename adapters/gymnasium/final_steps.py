@@ -30,7 +30,9 @@ class FinalSteps:
         self._seen: dict[int, Any] = {}
 
     def are_in(self, info: Info) -> bool:
-        return any("final_obs" in one for one in ([info] if isinstance(info, dict) else info))
+        if isinstance(info, dict):
+            return "final_obs" in info
+        return any("final_obs" in one for one in info)
 
     def last_obs(self, obs: Tree, done: Flags, info: Info) -> Tree:
         """Return the batch with the true last observation in each row that ended."""

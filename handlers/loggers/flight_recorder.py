@@ -9,7 +9,7 @@ from rlbus.events import AlgorithmEnd, Bus, EpisodesEnded, EpisodeStep, Event, P
 from rlbus.handlers.stopping import nan_found
 from rlbus.traces.format.copying import NotSmall, copy_of_data
 from rlbus.traces.format.encoding import encode
-from rlbus.traces.format.lines import Identity, Lines, Stamp, data_of, line_of
+from rlbus.traces.format.lines import Lines, Stamp, data_of, line_of
 from rlbus.traces.format.writing import TraceFile, checked_path
 from rlbus.utils.checks import check_count
 from rlbus.utils.types import StrPath
@@ -65,11 +65,12 @@ class FlightRecorder:
             if isinstance(event, AlgorithmEnd) and (
                 event.status == "failed" or nan_found(lines.bus, event.reason)
             ):
-                self._write(lines.identity(), lines.bus.rank)
+                self._write(lines)
 
-    def _write(self, identity: Identity, rank: int) -> None:
+    def _write(self, lines: Lines) -> None:
+        rank = lines.bus.rank
         path = self.path.with_stem(f"{self.path.stem}-rank{rank}") if rank else self.path
-        with closing(TraceFile(path, excerpt=True)) as file:
+        with closing(TraceFile(path, lines.identity, excerpt=True)) as file:
             for kept in self._kept:
-                file.write(kept if isinstance(kept, bytes) else encode(line_of(*kept)), identity)
+                file.write(kept if isinstance(kept, bytes) else encode(line_of(*kept)))
         self._kept.clear()

@@ -10,7 +10,6 @@ from typing import Any
 
 from rlbus.events import AlgorithmEnd
 from rlbus.handlers.loggers.tracker import Tracker
-from rlbus.traces.analysis.figures import settings_of
 from rlbus.utils.extras import needs_extra
 from rlbus.utils.types import StrPath
 
@@ -120,6 +119,8 @@ class MLflow(Tracker):
 
 def _new_params(config: dict[str, Any], known: dict[str, str], step: int) -> list[tuple[str, str]]:
     """MLflow never changes a parameter, so a new value goes under a name that has the step."""
+    from rlbus.traces.analysis.figures import settings_of  # which imports the trace reader
+
     latest = dict(known)
     changes = (re.fullmatch(r"(.*) from step (\d+)( again)*", name) for name in known)
     for change in sorted(filter(None, changes), key=lambda found: (int(found[2]), found[0])):

@@ -24,7 +24,7 @@ from rlbus.events import (
     StepEvent,
 )
 from rlbus.traces.format.encoding import encode
-from rlbus.traces.format.lines import Identity, Lines
+from rlbus.traces.format.lines import Lines
 from rlbus.traces.format.writing import Marks, TraceFile, checked_path
 from rlbus.utils.checks import check_choice
 from rlbus.utils.types import StrPath
@@ -85,28 +85,28 @@ class Trace:
         with self._lock:
             if self._lines is not None:
                 raise ValueError("this Trace is on a bus already; give each bus its own")
+            lines = Lines(bus)
             if self.path is not None and not bus.rank:
                 import structlog  # slow to import, and not every program traces
 
-                self._file = TraceFile(self.path)
+                self._file = TraceFile(self.path, lines.identity)
                 # Built directly, so that the application's configuration has no say in it.
                 self._send = structlog.BoundLogger(self._file, [_render], {}).write
-            self._lines, self._marks = Lines(bus), Marks()
+            self._lines, self._marks = lines, Marks()
 
     def on_event(self, event: Event) -> None:
         """Record the event."""
-        if not isinstance(event, _SINGLES):
-            is_own_step = isinstance(event, StepEvent) and not isinstance(event, _STEPS)
-            if isinstance(event, EpisodesEnded):
-                if not event.announced or (self._is_batched and event.agent_ids is None):
-                    self._write(event)
-            elif self._steps or not is_own_step:
+        if isinstance(event, StepEvent):
+            if self._wants(event):
                 self._write(event)
-        elif not self._is_batched:
+        elif self._is_batched:
+            if not isinstance(event, _SINGLES) or _needs_own_line(event):
+                self._write(event)
+        elif isinstance(event, EpisodeEnd) and event.more:
             began = time.perf_counter()
             self._write(event)
-            self._cost.add(event, began)
-        elif _needs_own_line(event):
+            self._cost.add(began)
+        else:
             self._write(event)
 
     def detach(self, bus: Bus) -> None:
@@ -120,13 +120,20 @@ class Trace:
             if file is not None:
                 file.close()
 
+    def _wants(self, event: StepEvent) -> bool:
+        if isinstance(event, EpisodesEnded):
+            return not event.announced or (self._is_batched and event.agent_ids is None)
+        return self._steps or isinstance(event, _STEPS)  # those come only if `exclude` was changed
+
     def _write(self, event: Event) -> None:
         with self._lock:
             if (lines := self._lines) is not None and not lines.bus.rank:
                 for line in lines.of(event):
-                    self._send(line, identity=lines.identity())
+                    self._send(line)
 
-    def _to_logger(self, line: dict[str, Any], identity: Identity) -> None:
+    def _to_logger(self, line: dict[str, Any]) -> None:
+        assert self._lines is not None
+        identity = self._lines.identity()
         fields = orjson.loads(self._marks.add(encode(line), identity))
         self._logger.info(fields.pop("event"), **fields)
         self._marks.written(identity)
@@ -140,29 +147,28 @@ def _needs_own_line(event: Event) -> bool:
 
 
 class _Cost:
-    """Warns once if episodes end in crowds, and their lines take a large share of the time."""
+    """Warns once if the lines of episodes that end in crowds take a large share of the time."""
 
     def __init__(self) -> None:
-        self._since, self._spent, self._ends, self._together = 0.0, 0.0, 0, 0
-        self._may_warn = True
+        self._since, self._spent, self._ends = 0.0, 0.0, 0
+        self._has_warned = False
 
-    def add(self, event: Event, began: float) -> None:
+    def add(self, began: float) -> None:
+        """Note one episode's last line. Its two earlier ones are taken to cost as much."""
         now = time.perf_counter()
-        self._since, self._spent = self._since or began, self._spent + now - began
-        if not (self._may_warn and isinstance(event, EpisodeEnd)):
-            return
-        self._ends, self._together = self._ends + 1, self._together + bool(event.more)
-        if self._ends == _ENDS_TO_JUDGE:
-            share = self._spent / (now - self._since)
-            self._may_warn = share < _LARGE_SHARE or 2 * self._together < self._ends
-            self._since, self._spent, self._ends, self._together = 0.0, 0.0, 0, 0
-            if not self._may_warn:
+        self._since, self._spent = self._since or began, self._spent + 3 * (now - began)
+        self._ends += 1
+        if self._ends == _ENDS_TO_JUDGE and not self._has_warned:
+            share = min(self._spent / (now - self._since), 1)
+            self._since, self._spent, self._ends = 0.0, 0.0, 0
+            self._has_warned = share >= _LARGE_SHARE
+            if self._has_warned:
                 warnings.warn(
-                    f"Trace spends {share:.0%} of the run on lines for single episodes; "
+                    f"Trace spends about {share:.0%} of the run on lines for single episodes; "
                     'Trace(path, episodes="batched") writes one for all that end on a step',
                     stacklevel=2,
                 )
 
 
-def _render(logger: Any, method: str, entry: Any) -> Any:
-    return (encode(entry["event"]), entry["identity"]), {}
+def _render(logger: Any, method: str, entry: Any) -> bytes:
+    return encode(entry["event"])

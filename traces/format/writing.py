@@ -1,6 +1,7 @@
 """Appending encoded lines to a trace file."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +27,11 @@ class Marks:
 
     def __init__(self, *, excerpt: bool = False) -> None:
         self.is_first = True
-        self._identity: Identity | None = None
+        self.identity: Identity | None = None
         self._excerpt = excerpt
 
     def add(self, line: bytes, identity: Identity | None) -> bytes:
-        if not self.is_first and identity == self._identity:
+        if not self.is_first and identity == self.identity:
             return line
         marks: dict[str, Any] = {"format": FORMAT} if self.is_first else {}
         if self._excerpt:
@@ -42,7 +43,7 @@ class Marks:
         return b"%b,%b" % (encode(marks).removesuffix(b"}\n"), line[1:])
 
     def written(self, identity: Identity | None) -> None:
-        self.is_first, self._identity = False, identity
+        self.is_first, self.identity = False, identity
 
 
 class TraceFile:
@@ -51,24 +52,30 @@ class TraceFile:
     An `excerpt` repeats a part of a run, so a search of its folder passes over it.
     """
 
-    def __init__(self, path: Path, *, excerpt: bool = False) -> None:
-        self.path = path
+    def __init__(
+        self, path: Path, identify: Callable[[], Identity], *, excerpt: bool = False
+    ) -> None:
+        self.path, self._identify = path, identify
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = open(path, "ab", buffering=0)  # noqa: SIM115
         self._marks = Marks(excerpt=excerpt)
         self._ends_whole = False  # as far as is known
 
-    def write(self, line: bytes, identity: Identity | None = None) -> None:
+    def write(self, line: bytes) -> None:
+        identity = self._identify()
         try:
-            # Readers forgive a cut line only before a first line, so the next is marked as one.
-            is_cut = not self._ends_whole and self._ends_midway()
-            self._marks.is_first |= is_cut
-            line = b"\n" * is_cut + self._marks.add(line, identity)
+            needs_marks = not self._ends_whole or identity != self._marks.identity
+            if needs_marks:
+                # Readers forgive a cut line only before a first line, so the next is marked as one.
+                is_cut = not self._ends_whole and self._ends_midway()
+                self._marks.is_first |= is_cut
+                line = b"\n" * is_cut + self._marks.add(line, identity)
             self._ends_whole = False
             while (written := self._file.write(line)) < len(line):
                 line = line[written:]
+            if needs_marks:
+                self._marks.written(identity)
             self._ends_whole = True
-            self._marks.written(identity)
         except OSError as error:  # a full disk names no file
             raise OSError(error.errno, error.strerror, str(self.path)) from error
 

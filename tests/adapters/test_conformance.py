@@ -77,7 +77,8 @@ def case(slots, needs=None, **variants):
         named = [(play.__name__, play)]
         for name, values in variants.items():
             named = [(f"{play.__name__}-{v}", functools.partial(play, **{name: v})) for v in values]
-        CASES.extend(pytest.param(one, slots, needs, id=name) for name, one in named)
+        marks = [pytest.mark.slow] if needs else []
+        CASES.extend(pytest.param(one, slots, needs, id=name, marks=marks) for name, one in named)
         return play
 
     return register

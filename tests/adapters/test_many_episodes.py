@@ -140,6 +140,7 @@ def test_a_batched_trace_is_ten_times_smaller_and_tells_the_same(tmp_path, rlbus
     assert told["each"][0] > 10 * told["batched"][0] and told["each"][1] == told["batched"][1]
 
 
+@pytest.mark.slow
 def test_a_trace_of_single_episodes_warns_once_when_they_come_in_crowds(bus, tmp_path):
     bus.add(Trace(tmp_path / "trace.jsonl"))
     with pytest.warns(UserWarning, match='episodes="batched"') as caught:

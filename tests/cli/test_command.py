@@ -103,6 +103,7 @@ def test_bad_input_gets_one_line(resumed, rlbus, monkeypatch, args, status, caus
     assert printed.out == ""
 
 
+@pytest.mark.slow
 def test_a_missing_extra_is_named(resumed, rlbus, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "plotly", None)
     error = rlbus("report", resumed, "-o", tmp_path / "r.html", status=1).err

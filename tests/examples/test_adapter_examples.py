@@ -8,6 +8,8 @@ import pytest
 from rlbus.connectors import Pipeline
 from rlbus.traces import read_trace
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 

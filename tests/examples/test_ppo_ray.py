@@ -14,6 +14,8 @@ from rlbus.connectors import Pipeline
 from rlbus.traces import read_trace
 from support.ray_parts import eventually, is_running
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "ppo_ray.py"
 # The example starts its own Ray, under the loopback settings that it inherits from the tests.
 ENVIRONMENT = {**os.environ, "RAY_ADDRESS": "local", "OMP_NUM_THREADS": "1"}

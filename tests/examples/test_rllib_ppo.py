@@ -7,6 +7,8 @@ import pytest
 
 from rlbus.connectors import Pipeline
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "rllib_ppo.py"
 
 

@@ -134,6 +134,7 @@ def test_a_replay_gives_the_live_figures_and_decision(tmp_path):
     assert seen[:4] == seen[4:] and again.stop_reason == live.stop_reason
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_100_000_episodes(bus, tmp_path):
     for handler in (
         Metrics(),

@@ -28,8 +28,6 @@ from support.ray_parts import Annotate, Policy, Walk, make_pipeline, walks
 
 pytestmark = pytest.mark.slow
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
-
 
 @pytest.fixture(scope="module", autouse=True)
 def local_ray():

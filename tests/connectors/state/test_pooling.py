@@ -36,6 +36,7 @@ def test_merged_statistics_equal_pooled_ones(rounds, seed):
         assert_pooled(pipeline[0], seen)
 
 
+@pytest.mark.slow
 def test_a_thousand_rounds_with_idle_workers_late_joiners_nesting_and_agents():
     def make():
         policies = {name: Pipeline([Pipeline([c.MeanStdFilter()])]) for name in "xy"}

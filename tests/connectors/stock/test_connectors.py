@@ -108,6 +108,7 @@ def test_torch_values_become_arrays_with_the_same_values():
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
+@pytest.mark.slow
 def test_jax_values_become_arrays():
     # In a process of its own, since JAX's threads make the forks of later tests unsafe.
     code = """

@@ -6,7 +6,9 @@ PYTHON ?= python3
 FOLDERS := utils kernels events connectors checkpoints traces adapters handlers cli
 PACKAGES := $(addprefix rlbus.,$(FOLDERS))
 EXTRAS := atari,mlflow,optuna,pettingzoo,ray,report,rllib,rsl-rl,sb3,tensorboard,torch,video,wandb
-QUICK := -q -n 2 -m "not slow"
+# Only to collect the frameworks' tests takes seconds.
+FRAMEWORKS := examples $(addprefix adapters/,ray rllib rsl_rl sb3 torch)
+QUICK := -q -n 2 -m "not slow" $(addprefix --ignore=tests/,$(FRAMEWORKS))
 # The networks are tiny, so more threads only wait for each other.
 export OPENBLAS_NUM_THREADS ?= 1
 RUN := runs/ppo_cartpole

@@ -46,9 +46,10 @@ NESTED = Dict(
         ("s", Box(-5, -1, (), np.float64)),
     ]
 )
+SPACES = [Box(1, 2, (3,)), Discrete(4, start=1), pytest.param(NESTED, marks=pytest.mark.slow)]
 
 
-@pytest.mark.parametrize("space", [Box(1, 2, (3,)), Discrete(4, start=1), NESTED], ids=type)
+@pytest.mark.parametrize("space", SPACES, ids=type)
 @pytest.mark.parametrize("connector", STOCK, ids=lambda connector: connector.name)
 def test_every_stock_connector_keeps_its_promises(connector, space):
     agents = [0, 1, 2] if isinstance(connector, c.PerAgent) else None

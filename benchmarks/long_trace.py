@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from rlbus.events import Bus, Episode, EpisodeEnd, SampleEnd, SampleStart, TrainResult
-from rlbus.handlers.loggers.trace import Trace
+from rlbus.handlers import Trace
 
 SPIKE = 12345.5
 ROUND = 100  # lines
@@ -63,8 +63,8 @@ def main() -> None:
             print("  summary:", measure("summary", trace))
             print("  report: ", measure("report", trace, "-o", page))
             (data,) = re.findall(r'id="data">(.*?)</script>', page.read_text("utf-8"))
-            kept = SPIKE in json.loads(data)["runs"][0]["returns"]["y"]
-            print(f"  page:    {page.stat().st_size / 1e6:.1f} MB, spike kept: {kept}")
+            assert SPIKE in json.loads(data)["returns"][0]["groups"][0]["series"][0]["raw"]["y"]
+            print(f"  page:    {page.stat().st_size / 1e6:.1f} MB")
 
 
 if __name__ == "__main__":

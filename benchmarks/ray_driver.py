@@ -94,7 +94,7 @@ def measure(name, trace, repeats):
         bus.close()
     times = {count: np.array(values[1:]) for count, values in seconds.items()}  # less a warm-up
     few, many = COUNTS[0], COUNTS[-1]
-    growth = statistics.median(times[many] / many / (times[few] / few))
+    growth = statistics.median(times[few] / few / (times[many] / many))
     each = statistics.median(times[many]) / many
     cells = " | ".join(f"{statistics.median(times[count]) * 1e3:,.1f} ms" for count in COUNTS)
     print(f"| {name} | {cells} | {growth:.2f}x | {SHARE * ROUND_SECONDS / each:,.0f} |")
@@ -105,7 +105,7 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=7)
     args = parser.parse_args()
     print(
-        "| On the driver | 10 runners | 100 | 1,000 | Time a runner, at 1,000 over 10 "
+        "| On the driver | 10 runners | 100 | 1,000 | Speed a runner, 1,000 against 10 "
         f"| Runners that add {SHARE:.0%} to a {ROUND_SECONDS:g} s round |"
     )
     print("|---|---|---|---|---|---|")

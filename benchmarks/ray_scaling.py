@@ -115,7 +115,7 @@ def measure(envs, pairs):
 
     print(
         f"| {envs} | {ratio('one', 'two'):.2f}x | {ratio('bare one', 'bare two'):.2f}x "
-        f"| {ratio('two', 'bare two') - 1:+.1%} | {1 / statistics.median(costs['two']):,.0f} |"
+        f"| {ratio('bare two', 'two'):.2f}x | {1 / statistics.median(costs['two']):,.0f} |"
     )
 
 
@@ -128,8 +128,8 @@ if __name__ == "__main__":
     ray.init(address="local", num_cpus=5, include_dashboard=False)
     try:
         print(
-            "| Environments a runner | Two runners over one (goal: 1.7x) | The same for bare "
-            "actors | Time over bare actors (goal: 10%) | Steps a second, two runners |"
+            "| Environments a runner | Two runners against one | The same for bare actors "
+            "| The group against bare actors | Steps a second, two runners |"
         )
         print("|---|---|---|---|---|")
         for envs in args.envs:

@@ -9,6 +9,7 @@ import importlib
 import json
 import os
 import platform
+import sys
 from importlib.metadata import version
 from pathlib import Path
 
@@ -47,8 +48,10 @@ def main():
         parser.error(f"unknown subjects: {sorted(unknown)}")
     stay_on_loopback()
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    modules = map(importlib.import_module, args.subjects or SUBJECTS)
-    rows = [row for module in modules for row in module.measure()]
+    rows = []
+    for subject in args.subjects or SUBJECTS:
+        print(f"Measuring {subject}", file=sys.stderr)
+        rows += importlib.import_module(subject).measure()
     Console(width=150).print(table(rows))
     machine = {"python": platform.python_version(), "cores": os.cpu_count()}
     machine |= {name: version(name) for name in PACKAGES.split()}

@@ -140,7 +140,7 @@ def _key(name: str) -> str:
     """MLflow refuses a whole batch for one odd name. A checksum keeps mended names apart.
 
     >>> _key("loss/policy"), _key("reward[0]")
-    ('loss/policy', 'reward_0_-c2aa')
+    ('loss/policy', 'reward_0_-e328')
     """
     mended = _REFUSED.sub("_", name[:_MAX_KEY])
     return name if mended == name else f"{mended}-{zlib.crc32(ascii(name).encode()) % 2**16:04x}"

@@ -16,8 +16,10 @@ EXPECTED = read_archive(FOLDER / "expected.npz", kind="expected", version=1)
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*pickle")), ids=lambda path: path.name)
 def test_the_releases_pickles_go_on_as_they_did_there(path):
     pytest.importorskip("numpy", minversion="2")  # the pickles name its modules
-    if path.stem in BY_VALUE and sys.version_info[:2] != (3, 11):
-        pytest.skip("it holds Python 3.11's bytecode")
+    if path.stem in BY_VALUE:
+        pytest.importorskip("ray.cloudpickle")  # which rebuilds their functions
+        if sys.version_info[:2] != (3, 11):
+            pytest.skip("it holds Python 3.11's bytecode")
     assert_same(go_on(pickle.loads(path.read_bytes())), EXPECTED[path.stem], 1e-5)
 
 

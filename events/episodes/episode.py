@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rlbus.events.episodes.stores import EMPTY, Column, Record, Store, record_of
+from rlbus.events.episodes.stores import EMPTY, Column, Moment, Record, Store, record_of
 from rlbus.utils import arrays
 from rlbus.utils.trees import deep_copy, map_leaves
 from rlbus.utils.types import Tree
@@ -60,6 +60,7 @@ class Episode:
         "_custom_data",
         "_game_id",
         "_id",
+        "_moment",
         "_slot",
         "_store",
         "agent_id",
@@ -81,6 +82,7 @@ class Episode:
         self._custom_data: dict[Any, Any] | None = None
         self._store: Store = EMPTY
         self._slot = 0
+        self._moment: Moment | None = None  # of the latest snapshot
         self.agent_id = agent_id
         self.policy_id = policy_id
         self.is_terminated = False
@@ -227,14 +229,16 @@ class Episode:
 
     def snapshot(self) -> "Episode":
         """Return a copy, with the same id, that later steps and edits leave unchanged."""
+        store = self._store
+        if type(store) not in (Record, Moment):
+            store = self._moment = Moment(store, self._slot, self._moment)
         twin = Episode()
-        twin.__setstate__(self.__getstate__())
+        twin.__setstate__(self._state_with(store))
         twin.custom_data = deep_copy(self.custom_data)
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: getattr(self, name) for name in Episode.__slots__ if name != "__weakref__"}
-        return {**state, "_id": self.id_, "_store": record_of(self._store, self._slot)}
+        return self._state_with(record_of(self._store, self._slot))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
@@ -242,6 +246,10 @@ class Episode:
 
     def __repr__(self) -> str:
         return f"Episode(id_={self.id_!r}, len={len(self)}, return={self.get_return():g})"
+
+    def _state_with(self, store: Store) -> dict[str, Any]:
+        state = {name: getattr(self, name) for name in Episode.__slots__ if name != "__weakref__"}
+        return {**state, "_id": self.id_, "_store": store, "_moment": None}
 
     def _get(self, column: Column, indices: Indices, fill: Any, as_lookback: bool) -> Any:
         store, slot = self._store, self._slot

@@ -7,6 +7,8 @@ from typing import Any, Literal, Protocol
 
 from attrs import Factory, define
 
+from rlbus.utils.trees import copy_arrays
+
 Column = Literal["observations", "actions", "rewards", "infos"]
 COLUMNS: tuple[Column, ...] = ("observations", "actions", "rewards", "infos")
 
@@ -113,6 +115,38 @@ class Journal(Record):
 
     def items(self, slot: int, column: Column) -> Sequence[Any]:
         return list(self.columns[column])
+
+
+class Moment(Record):
+    """A running episode's values at one step.
+
+    Its lists are shared with the `earlier` moment of that episode, and only ever grow. So a
+    moment at every step costs linear time, and readers get copies.
+    """
+
+    def __init__(self, store: Store, slot: int, earlier: "Moment | None") -> None:
+        totals = store.total(slot), store.length(slot), store.duration(slot)
+        super().__init__(*totals, True, why=store.missing("observations"))
+        self.logs: dict[Column, list[Any]] = {}
+        self._places: dict[Column, range] = {}
+        new = self.steps - earlier.steps if earlier else 0
+        for column in COLUMNS:
+            span, log = store.span(slot, column), earlier.logs[column] if earlier else []
+            # Start again after a gap, or when most of the list is older than `history`.
+            if new < span <= len(log) + new <= 2 * span:
+                log += [store.item(slot, column, back) for back in reversed(range(new))]
+            else:
+                log = list(store.items(slot, column))
+            self.logs[column], self._places[column] = log, range(len(log) - span, len(log))
+
+    def span(self, slot: int, column: Column) -> int:
+        return len(self._places[column])
+
+    def item(self, slot: int, column: Column, back: int) -> Any:
+        return copy_arrays(self.logs[column][self._places[column][-1 - back]])
+
+    def items(self, slot: int, column: Column) -> Sequence[Any]:
+        return [copy_arrays(self.logs[column][place]) for place in self._places[column]]
 
 
 def record_of(store: Store, slot: int) -> Record:

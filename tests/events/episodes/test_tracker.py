@@ -18,6 +18,7 @@ from rlbus.events import (
     EpisodeStep,
     EpisodeTracker,
 )
+from rlbus.events.episodes.ledger import Frame
 from rlbus.utils.archive import read_archive, write_archive
 from support.steps import column, start, step
 
@@ -167,6 +168,41 @@ def test_a_snapshot_or_a_pickle_stands_still(bus):
     bus.emit(step(4))
     for copy in copies:
         assert (copy.id_, copy.get_return(), copy.custom_data) == (episode.id_, 60, {"seen": [1]})
+
+
+@pytest.mark.parametrize("history", [0, 1, 5, None])
+@pytest.mark.parametrize("often", [1, 0.3])
+def test_snapshots_along_an_episode_each_keep_their_own_steps(bus, history, often):
+    heard, rng, taken = listen(bus, EpisodeStart, history=history), np.random.default_rng(0), []
+    bus.emit(start(0, info=[{"t": 0}]))
+    for t in range(1, 150):
+        bus.emit(step(t, reward=[-t], action=np.array([t]), info=[{"t": t}], terminated=[t == 149]))
+        for _ in range(2 * (rng.random() < often)):
+            taken.append((t, heard[0].episode.snapshot()))
+            if t < 149:
+                taken[-1][1].get_observations(-1)[0] = 999  # which no other snapshot may see
+    for t, taken_then in taken:
+        held = range(0 if history is None else max(t - history, 0), t + 1)
+        for copy in (taken_then, taken_then.snapshot(), pickle.loads(pickle.dumps(taken_then))):
+            assert copy.get_rewards() == list(range(-1, -t - 1, -1))
+            assert np.ravel(copy.get_observations(held)).tolist() == list(held)
+            assert copy.get_infos(held) == [{"t": place} for place in held]
+            assert copy.get_actions(held[:-1]) == list(held[1:])
+        if held[0]:
+            with pytest.raises(IndexError, match="history"):
+                taken_then.get_observations(held[0] - 1)
+
+
+@pytest.mark.parametrize("history", [50, None])
+def test_a_snapshot_at_each_step_reads_only_what_is_new(bus, history, monkeypatch):
+    reads, read = [], Frame.read
+    monkeypatch.setattr(Frame, "read", lambda *args: reads.append(1) or read(*args))
+    heard = listen(bus, EpisodeStart, history=history)
+    bus.emit(start(0))
+    for t in range(300):
+        bus.emit(step(t))
+        heard[0].episode.snapshot()
+    assert 3 * 300 <= len(reads) < 2 * 3 * 300  # an observation, an action and an info
 
 
 def new_id(queue):

@@ -85,7 +85,7 @@ def saving(bus, count):
 
 def adding(bus, count):
     for _ in range(count):
-        bus.add(Callback.from_functions(on_train_result=print))
+        bus.add(Callback.from_functions(on_train_result=lambda event: None))
 
 
 def on_a_bus(work):

@@ -12,6 +12,8 @@ import pickle
 import statistics
 import tempfile
 import time
+import warnings
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -47,15 +49,15 @@ class Noise(gym.Env):
         return obs, 1.0, self.np_random.random() < 1 / EPISODE, False, {}
 
 
-def make_bus(trace):
+def make_bus(make_trace):
     bus = Bus()
     bus.add(Metrics())
-    if trace is not None:
-        bus.add(Trace(trace))
+    if make_trace is not None:
+        bus.add(make_trace())
     return bus
 
 
-def record_replies(trace, rounds):
+def record_replies(make_trace, rounds):
     pipeline, worker = Pipeline([MeanStdFilter()]), Worker()
     parts = {
         "make_env": lambda: gym.vector.SyncVectorEnv([Noise] * ENVS),
@@ -63,7 +65,7 @@ def record_replies(trace, rounds):
         "make_handlers": list,
         "pipeline": pipeline,
     }
-    with make_bus(trace) as bus:
+    with make_bus(make_trace) as bus:
         order = Order(pipeline.get_statistics(), [True], heard_by(bus, STEP_EVENTS))
     recipe = Recipe({name: pack(part, name) for name, part in parts.items()}, 0, 1)
     worker.start(recipe, 0, 0, order, None, ())
@@ -72,11 +74,11 @@ def record_replies(trace, rounds):
     return replies
 
 
-def measure(name, trace, repeats):
-    replies = record_replies(trace, repeats + 1)
+def measure(name, make_trace, repeats):
+    replies = record_replies(make_trace, repeats + 1)
     drivers, seconds = {}, {count: [] for count in COUNTS}
     for count in COUNTS:
-        bus, pipeline = make_bus(trace), Pipeline([MeanStdFilter()])
+        bus, pipeline = make_bus(make_trace), Pipeline([MeanStdFilter()])
         drivers[count] = bus, pipeline, Inbox(bus, pipeline, [ENVS] * count, 1)
     for reply in replies:
         # As in Ray, arrays are views of buffers beside the pickle.
@@ -111,4 +113,7 @@ if __name__ == "__main__":
     print("|---|---|---|---|---|---|")
     measure("`Metrics`", None, args.repeats)
     with tempfile.TemporaryDirectory() as folder:
-        measure("`Metrics` and `Trace`", Path(folder, "trace.jsonl"), args.repeats)
+        warnings.filterwarnings("ignore", "Trace spends")  # its advice is the row before
+        for name, episodes in (("a batched `Trace`", "batched"), ("`Trace`", "each")):
+            make_trace = partial(Trace, Path(folder, f"{episodes}.jsonl"), episodes=episodes)
+            measure(f"`Metrics` and {name}", make_trace, args.repeats)

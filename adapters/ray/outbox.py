@@ -56,7 +56,9 @@ class Outbox:
         for cls in (*_LIFE, EpisodeStep):
             bus.subscribe(cls, self._meet, math.inf, "train")
         # Last, so that the runner's handlers have had their say.
-        bus.subscribe(Event, self._note, -math.inf, "train", exclude=(StepEvent, EpisodeStep))
+        bus.subscribe(Event, self._note, -math.inf, "train", exclude=(StepEvent, EpisodeEvent))
+        # Apart, since a hook that excludes `EpisodesEnded` is taken to need single episodes.
+        bus.subscribe(EpisodeEvent, self._note, -math.inf, "train", exclude=EpisodeStep)
 
     def listen_for(self, heard: Heard) -> None:
         """Take what the driver hears."""

@@ -15,7 +15,8 @@ pytest.importorskip("ray")
 from rlbus.adapters.gymnasium import wrap
 from rlbus.adapters.ray.edits import apply_edits, edits_since
 from rlbus.adapters.ray.inbox import Inbox
-from rlbus.adapters.ray.messages import Failure, Order, key_of, pack
+from rlbus.adapters.ray.messages import Failure, Order, heard_by, key_of, pack
+from rlbus.adapters.ray.outbox import STEP_EVENTS
 from rlbus.adapters.ray.runner import Recipe, Worker
 from rlbus.connectors import ClipReward, FrameStack, Pipeline, PolicyOutput, StateBuffer
 from rlbus.events import (
@@ -32,6 +33,7 @@ from rlbus.events import (
     EpisodeStep,
     Event,
 )
+from rlbus.handlers import Metrics, Trace
 from support.ray_parts import Annotate, Milestone, Policy, Walk, walks
 
 pytestmark = pytest.mark.slow
@@ -363,3 +365,20 @@ def test_episodes_that_nobody_needs_singly_travel_in_batches():
     totals = [row for one in batches for row in zip(one.returns, one.lengths, strict=True)]
     assert totals == [(end.episode.get_return(), len(end.episode)) for end in ends] != []
     assert len(batches) < len(ends) and together < singly
+
+
+@pytest.mark.parametrize("handlers", [list, Annotate])
+def test_metrics_and_a_batched_trace_get_single_episodes_only_if_a_runner_touched_them(
+    bus, tmp_path, handlers
+):
+    bus.add(metrics := Metrics(window=10_000))
+    bus.add(Trace(tmp_path / "trace.jsonl", episodes="batched"))
+    link = Link(bus, ENVS["same-step"], handlers=handlers)
+    reply = link.worker.sample(Order({}, [], heard_by(bus, STEP_EVENTS)), None, 200)
+    keys = {pickle.loads(note).key for note in reply.notes}
+    assert (key_of(EpisodeEnd) in keys) == (handlers is Annotate)
+    (batch,) = link.inbox.deliver({0: reply})
+    ends = batch["terminated"] | batch["truncated"]
+    finished = np.flip(np.logical_or.accumulate(np.flip(ends, 0)), 0)
+    expected = batch["rewards"][finished].sum() / ends.sum()
+    assert metrics.peek("episode_return_mean") == pytest.approx(expected)

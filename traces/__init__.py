@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from rlbus.utils import moved  # noqa: F401  (keeps the released module paths importable)
+
 __all__ = ["RecordedError", "TraceError", "TraceWarning", "read_table", "read_trace", "replay"]
 
 if TYPE_CHECKING:

@@ -37,6 +37,8 @@ def test_each_name_loads_as_the_public_one(package):
     [
         ("rlbus.events.bus", "Bus"),
         ("rlbus.events.lifecycle", "EpisodeEnd"),
+        ("rlbus.connectors.filters", "MeanStdFilter"),
+        ("rlbus.handlers.trace", "Trace"),
         ("rlbus.traces.checkpoints", "CheckpointError"),
         ("rlbus.adapters.rllib_handler", "RLlibCallbacks"),
     ],

@@ -128,25 +128,27 @@ class Moment(Record):
         totals = store.total(slot), store.length(slot), store.duration(slot)
         super().__init__(*totals, True, why=store.missing("observations"))
         self.logs: dict[Column, list[Any]] = {}
-        self._places: dict[Column, range] = {}
+        self.places: dict[Column, range] = {}
         new = self.steps - earlier.steps if earlier else 0
         for column in COLUMNS:
             span, log = store.span(slot, column), earlier.logs[column] if earlier else []
-            # Start again after a gap, or when most of the list is older than `history`.
-            if new < span <= len(log) + new <= 2 * span:
+            known = earlier.places[column].stop if earlier else 0
+            # Start again if an interrupted moment has added to the list, after a gap, or when
+            # most of the list is older than `history`.
+            if len(log) == known and new < span <= known + new <= 2 * span:
                 log += [store.item(slot, column, back) for back in reversed(range(new))]
             else:
                 log = list(store.items(slot, column))
-            self.logs[column], self._places[column] = log, range(len(log) - span, len(log))
+            self.logs[column], self.places[column] = log, range(len(log) - span, len(log))
 
     def span(self, slot: int, column: Column) -> int:
-        return len(self._places[column])
+        return len(self.places[column])
 
     def item(self, slot: int, column: Column, back: int) -> Any:
-        return copy_arrays(self.logs[column][self._places[column][-1 - back]])
+        return copy_arrays(self.logs[column][self.places[column][-1 - back]])
 
     def items(self, slot: int, column: Column) -> Sequence[Any]:
-        return [copy_arrays(self.logs[column][place]) for place in self._places[column]]
+        return [copy_arrays(self.logs[column][place]) for place in self.places[column]]
 
 
 def record_of(store: Store, slot: int) -> Record:

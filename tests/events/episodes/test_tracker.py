@@ -205,6 +205,22 @@ def test_a_snapshot_at_each_step_reads_only_what_is_new(bus, history, monkeypatc
     assert 3 * 300 <= len(reads) < 2 * 3 * 300  # an observation, an action and an info
 
 
+def test_an_interrupted_snapshot_does_not_spoil_the_next(bus, monkeypatch):
+    def interrupted(frame, column, row, read=Frame.read):
+        if column == "infos":
+            raise KeyboardInterrupt
+        return read(frame, column, row)
+
+    episode = three_steps(bus, None)
+    episode.snapshot()
+    bus.emit(step(4, reward=[40]))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Frame, "read", interrupted)
+        episode.snapshot()
+    bus.emit(step(5, reward=[50]))
+    assert episode.snapshot().get_rewards() == [10, 20, 30, 40, 50]
+
+
 def new_id(queue):
     queue.put(Episode().id_)
 

@@ -8,7 +8,8 @@ PACKAGES := $(addprefix rlbus.,$(FOLDERS))
 EXTRAS := atari,mlflow,optuna,pettingzoo,ray,report,rllib,rsl-rl,sb3,tensorboard,torch,video,wandb
 # Only to collect the frameworks' tests takes seconds.
 FRAMEWORKS := examples $(addprefix adapters/,ray rllib rsl_rl sb3 torch)
-QUICK := -q -n 2 -m "not slow" $(addprefix --ignore=tests/,$(FRAMEWORKS))
+CORE := -q -n 2 $(addprefix --ignore=tests/,$(FRAMEWORKS))
+QUICK := $(CORE) -m "not slow"
 # The networks are tiny, so more threads only wait for each other.
 export OPENBLAS_NUM_THREADS ?= 1
 RUN := runs/ppo_cartpole
@@ -24,7 +25,7 @@ demo: .venv-newest/.linked
 	.venv-newest/bin/rlbus report $(RUN)/trace.jsonl -o $(RUN)/report.html
 
 check: lint
-	.venv/bin/pytest $(QUICK)
+	.venv/bin/pytest $(CORE) -m "not slow and not thorough" --hypothesis-profile=brief
 
 # The slow tests run once. The quick ones also run on other versions and on the generic kernels.
 test: lint docs chromium .venv-newest/.linked .venv-oldest/.linked

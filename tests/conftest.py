@@ -7,6 +7,7 @@ from support.loopback import stay_on_loopback
 stay_on_loopback()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile("brief", settings.get_profile("seeded"), max_examples=20)  # make check
 settings.load_profile("seeded")
 
 

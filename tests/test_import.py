@@ -24,6 +24,7 @@ assert not structlog.is_configured()
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_core_takes_under_60_mb():
     status = python(f"{CORE}\nprint(open('/proc/self/status').read())").stdout

@@ -23,7 +23,7 @@ def imported(node):
         yield from ((node.module, alias.name) for alias in node.names)
     elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
         for child in ast.iter_child_nodes(node):
-            yield from imported(child)
+            yield from () if isinstance(child, ast.expr) else imported(child)
 
 
 def test_no_files_import_each_other_in_a_circle():

@@ -7,6 +7,7 @@ import pytest
 ATARI = str(Path(__file__).parents[2] / "examples" / "atari_frames.py")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("package", "code", "extra"),
     [

@@ -93,6 +93,7 @@ HOLDS_THE_DIRECTORY = """
 """
 
 
+@pytest.mark.thorough
 def test_a_second_writer_is_refused_until_the_first_is_killed(bus, tmp_path):
     bus.add(checkpoint := Checkpoint(tmp_path))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -131,6 +131,7 @@ def test_a_long_file_shows_progress_on_a_terminal_only(resumed, rlbus, monkeypat
     assert json.loads(printed.out)[0]["steps"] == 40
 
 
+@pytest.mark.thorough
 @posix
 def test_a_closed_pipe_is_quiet(resumed):
     read, write = os.pipe()
@@ -140,6 +141,7 @@ def test_a_closed_pipe_is_quiet(resumed):
     assert done.stderr == b""
 
 
+@pytest.mark.thorough
 @posix
 def test_follow_prints_new_lines_once_they_are_whole(resumed):
     last = resumed.read_bytes().splitlines(keepends=True)[-1].replace(b"completed", b"later")

@@ -302,6 +302,7 @@ def test_a_full_disk_names_the_path_and_leaves_the_older_ones(bus, saved):
     assert caught.value.errno == errno.ENOSPC and serials(saved) == [1, 2]
 
 
+@pytest.mark.thorough
 def test_a_read_only_folder_names_the_path_and_leaves_the_older_ones():
     code = """
 import os, sys
@@ -368,6 +369,7 @@ def shuffled_job(directory, seed, iterations):
     return results, bus.stop_reason, checkpoint.best_score, pipeline.get_statistics()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(1, 13))
 def test_any_order_before_and_after_a_resume_gives_the_same_run(tmp_path, seed):
     results, reason, best, statistics = shuffled_job(tmp_path / "whole", 0, 99)

@@ -16,12 +16,14 @@ def described(wanted, prelude=""):
     return (done.stdout + done.stderr).decode().splitlines()[-1]
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(not IS_BUILT, reason="installed with no compiler")
 def test_the_compiled_form_is_used_unless_the_variable_says_generic():
     assert described("").startswith("compiled (")
     assert described("generic") == "generic rlbus.kernels.generic"
 
 
+@pytest.mark.thorough
 def test_without_the_extension_the_generic_form_runs_unless_the_other_is_demanded():
     assert described("", HIDE) == "generic rlbus.kernels.generic"
     assert "no C compiler" in described("compiled", HIDE)

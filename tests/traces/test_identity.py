@@ -65,6 +65,7 @@ with bus.run("ppo", {"seed": 0}):
 """
 
 
+@pytest.mark.thorough
 def test_a_kill_just_after_a_save_loses_no_result(path, tmp_path):
     done = subprocess.run([sys.executable, "-c", DIES_AFTER_A_SAVE, path, tmp_path / "saved"])
     assert done.returncode == -9

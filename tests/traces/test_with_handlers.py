@@ -135,6 +135,7 @@ pipeline.save(sys.argv[1])
 """
 
 
+@pytest.mark.thorough
 def test_inspect_a_pipeline_whose_connector_is_not_known_here(rlbus, tmp_path):
     subprocess.run([sys.executable, "-c", SAVES_ITS_OWN_CONNECTOR, tmp_path / "p.npz"], check=True)
     out = rlbus("inspect", tmp_path / "p.npz").out

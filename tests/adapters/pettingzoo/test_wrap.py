@@ -142,6 +142,7 @@ def test_the_api_test_passes_on_generated_agents(bus, pipeline):
     assert bus.clock.steps == 120
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(4))
 def test_generated_agents_returns_equal_a_twins(bus, seed):
     """The twin is not wrapped. Agents come and go at random, with spaces of new shapes."""

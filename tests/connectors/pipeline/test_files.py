@@ -69,6 +69,7 @@ def test_every_kind_of_space_survives(tmp_path):
     assert (loaded, list(loaded)) == (space, list(space))
 
 
+@pytest.mark.thorough
 def test_a_kill_while_saving_leaves_the_previous_file(path):
     script = f"""
 import os, signal, sys

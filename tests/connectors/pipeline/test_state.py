@@ -120,6 +120,7 @@ def test_an_integer_boxs_infinite_bounds_come_back(tmp_path, dtype, low):
     assert Pipeline.load(tmp_path / "p.npz").act([3]) == 3
 
 
+@pytest.mark.thorough
 def test_a_small_file_cannot_take_gigabytes(tmp_path):
     path = tmp_path / "p.npz"
     ready(*(c.FrameStack(1) for _ in range(200))).save(path)

@@ -96,6 +96,7 @@ def test_a_bad_action_is_named():
         pipeline(EnvAction(action=np.zeros(2)))
 
 
+@pytest.mark.slow
 def test_torch_values_become_arrays_with_the_same_values():
     torch = pytest.importorskip("torch")
     tensor = torch.ones(1, requires_grad=True) * 2
@@ -231,6 +232,7 @@ def test_settings_give_rllibs_order():
         assert "Flatten" not in str(c.pipeline_from_config(off))
 
 
+@pytest.mark.slow
 def test_rllibs_own_config_object_is_understood():
     ppo = pytest.importorskip("ray.rllib.algorithms.ppo")
     pipeline = c.pipeline_from_config(ppo.PPOConfig().environment("CartPole-v1", clip_rewards=2.0))

@@ -283,6 +283,7 @@ def test_describe_gives_the_resolved_order(bus):
     assert bus.describe() == "EpisodeEnd\n      10  early\n    -100  late  (source='eval', every=2)"
 
 
+@pytest.mark.thorough
 def test_threads_emit_and_subscribe_at_once(bus):
     steady, once = [], []
     bus.subscribe(TrainResult, steady.append)

@@ -42,6 +42,7 @@ def three_steps(bus, history):
     return heard[0].episode
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:.*were aborted")
 @settings(max_examples=40)
 @given(
@@ -170,6 +171,7 @@ def test_a_snapshot_or_a_pickle_stands_still(bus):
         assert (copy.id_, copy.get_return(), copy.custom_data) == (episode.id_, 60, {"seen": [1]})
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("history", [0, 1, 5, None])
 @pytest.mark.parametrize("often", [1, 0.3])
 def test_snapshots_along_an_episode_each_keep_their_own_steps(bus, history, often):

@@ -122,6 +122,7 @@ def test_a_second_failure_is_appended(bus, path):
     assert [line["run"] for line in lines_of(path)] == ["a", "a", "b", "b"]
 
 
+@pytest.mark.thorough
 def test_large_and_cyclic_values_are_not_held(bus, path):
     bus.add(FlightRecorder(path, last=50))
     cycle = {}

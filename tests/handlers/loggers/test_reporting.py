@@ -81,6 +81,7 @@ def test_tensorboard_reads_back_what_was_written_before_the_bus_closes(bus, tmp_
     assert found == [(10, 0.5), (20, 0.25)]
 
 
+@pytest.mark.thorough
 def test_tensorboard_needs_no_torch(tmp_path):
     pytest.importorskip("tensorboard")
     code = """

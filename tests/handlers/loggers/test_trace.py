@@ -156,6 +156,7 @@ def test_numpy_values(traced):
     }
 
 
+@pytest.mark.slow
 def test_tensors(traced):
     torch = pytest.importorskip("torch")
     result = {"loss": torch.tensor(0.5, requires_grad=True) * 3, "w": torch.zeros(9, 9)}
@@ -317,6 +318,7 @@ def test_threads_write_whole_lines_in_order(bus, path):
     assert [line["seq"] for line in lines_of(path)] == list(range(2000))
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(os.name == "nt", reason="needs SIGKILL")
 def test_a_killed_process_loses_no_line(path):
     script = f"""

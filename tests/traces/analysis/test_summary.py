@@ -95,6 +95,7 @@ STYLES = ["before the run", "in the run", "unheard", "unheard in the run", "midw
 ATTEMPTS = st.tuples(st.sampled_from(STYLES), st.integers(0, 9), st.integers(1, 3), st.booleans())
 
 
+@pytest.mark.thorough
 @settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(attempts=st.lists(ATTEMPTS, min_size=1, max_size=5))
 def test_any_history_of_resumes_gives_what_the_last_process_knows(process, attempts):

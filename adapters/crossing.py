@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rlbus.events.types.step import together_on_host
 from rlbus.utils import arrays
 from rlbus.utils.trees import copy_arrays, is_batch, leaves, map_leaves, tensor_in
 from rlbus.utils.types import Array, Tree
@@ -13,11 +14,9 @@ from rlbus.utils.types import Array, Tree
 def outcome_on_host(reward: Array, terminated: Array, truncated: Array) -> Sequence[Any]:
     """Bring rewards and flags to the host, in one transfer at most."""
     outcome = reward, terminated, truncated
-    if not any(map(arrays.is_tensor, outcome)):
-        return outcome
-    # Flags that are integers could not travel with the rewards.
-    flags = (arrays.astype(flag, bool) if is_on_device(flag) else flag for flag in outcome[1:])
-    return arrays.to_host_together(reward, *flags)
+    if any(map(arrays.is_tensor, outcome)):
+        return together_on_host([reward], [terminated, truncated])
+    return outcome
 
 
 def in_kind(tree: Tree, example: Array | None) -> Tree:
@@ -69,7 +68,7 @@ def merged(batch: Tree, others: Tree, mask: Array, name: str) -> Tree:
             found = getattr(other, "shape", type(other).__name__)
             raise ValueError(f"expected shape {tuple(leaf.shape)}, found {found}")
         arrays.require_alike(name, leaf, other)
-        if is_on_device(leaf):
+        if arrays.is_on_device(leaf):
             return arrays.where_rows(mask, arrays.astype(other, arrays.dtype_of(leaf)), leaf)
         return arrays.with_rows(leaf, mask, arrays.take(other, mask))
 
@@ -79,8 +78,3 @@ def merged(batch: Tree, others: Tree, mask: Array, name: str) -> Tree:
         raise ValueError(
             f"{name} must be a whole batch in the form of the observations: {error!r}"
         ) from error
-
-
-def is_on_device(value: Any) -> bool:
-    """Say whether this is a tensor whose memory NumPy cannot read."""
-    return arrays.is_tensor(value) and arrays.host_view(value) is None

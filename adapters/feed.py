@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from rlbus.connectors import Pipeline
 from rlbus.connectors.state.verdicts import Verdicts
@@ -18,6 +18,16 @@ class Actions(NamedTuple):
     for_env: Tree
     action: Tree
     policy_action: Tree
+
+
+class ClosedOnExit:
+    """Lets a wrapper be used in a `with` block, which ends with its `close`."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self: Any, *exc_info: object) -> None:
+        self.close()
 
 
 class Feed(StreamHandler):

@@ -1,14 +1,14 @@
 """Putting a simulator that has no gymnasium interface on a bus."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from attrs import frozen
 from gymnasium import spaces
 
 from rlbus.adapters import crossing
-from rlbus.adapters.feed import Actions, Feed
+from rlbus.adapters.feed import Actions, ClosedOnExit, Feed
 from rlbus.connectors import ConnectorError, Pipeline
 from rlbus.connectors.spaces.derived import unbounded
 from rlbus.events import Bus, EnvReset, EnvStep
@@ -19,6 +19,7 @@ from rlbus.utils.trees import (
     count_rows,
     is_batch,
     leaves,
+    rebuild,
     take_rows,
     tensor_in,
     with_rows,
@@ -40,7 +41,7 @@ class StreamStep:
     """Each transition's true next observation, for bootstrapping. If no row ended, it is `obs`."""
 
 
-class Stream:
+class Stream(ClosedOnExit):
     """Emits the step and episode events of a batched simulator, and runs a pipeline on its steps.
 
     The simulator resets a slot in the step that ends it. Its arrays may be NumPy's, torch's, JAX's
@@ -241,12 +242,6 @@ class Stream:
         """Abort the open episodes and leave the bus."""
         self._feed.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
-
     def _last(self) -> Tree:
         self._feed.check_open()
         if self._feed.memory["last"] is None:
@@ -300,10 +295,11 @@ def _spaces_for(pipeline: Pipeline, *given: Space | None) -> list[Space | None]:
 
 def space_of_rows(batch: Tree) -> Space:
     """Return boxes with no bounds, in the form of one row."""
-    if isinstance(batch, Mapping):
-        return spaces.Dict([(key, space_of_rows(part)) for key, part in batch.items()])
-    if isinstance(batch, tuple):
-        return spaces.Tuple(map(space_of_rows, batch))
+    space: Space = rebuild(batch, _box_of_rows, spaces.Dict, spaces.Tuple)
+    return space
+
+
+def _box_of_rows(batch: Array) -> Space:
     if not arrays.is_array(batch) or arrays.dtype_of(batch).kind not in "fiub":
         raise ConnectorError(
             f"Stream needs observation_space, as it cannot tell one from {arrays.describe(batch)}"

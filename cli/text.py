@@ -42,8 +42,8 @@ def sparkline(values: list[float]) -> str:
     return "".join(_BARS[round((v - low) / span * 7)] if math.isfinite(v) else "?" for v in halves)
 
 
-def summary_rows(summary: dict[str, Any], *, charted: bool = False) -> Iterator[tuple[str, str]]:
-    """Yield labels and texts, not yet `printable`. `charted` omits what a page draws."""
+def summary_rows(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield labels and texts, not yet `printable`."""
     if summary["status"] == "unfinished":
         yield "ended", "never: it was killed, or is still running"
     else:
@@ -58,8 +58,7 @@ def summary_rows(summary: dict[str, Any], *, charted: bool = False) -> Iterator[
     if returns := summary["returns"]:
         yield "return", f"first {number(returns['first'])}, {_best_and_last(returns)}"
         recent = f"mean of the last {summary['recent_episodes']:,}"
-        line = "" if charted else f"{sparkline(returns['trend'])}  "
-        yield "", f"{line}{recent}: {number(returns['recent_mean'])}"
+        yield "", f"{sparkline(returns['trend'])}  {recent}: {number(returns['recent_mean'])}"
     else:
         yield "return", "no training episode is recorded"
     if not (evaluations := summary["evaluations"]):
@@ -84,10 +83,9 @@ def summary_rows(summary: dict[str, Any], *, charted: bool = False) -> Iterator[
     yield from _listed(
         "failures", [*map(failure.format_map, summary["handler_failures"])] or ["none"]
     )
-    yield from _labelled("errors", _error_lines(summary["errors"], tracebacks=not charted))
+    yield from _labelled("errors", _error_lines(summary["errors"]))
     yield from _labelled("non-finite", [*_non_finite_lines(summary["non_finite"])] or ["none"])
-    if not charted:
-        yield "time", _times(summary["time_s"], summary["duration_s"])
+    yield "time", _times(summary["time_s"], summary["duration_s"])
 
 
 def resume_text(resume: dict[str, Any]) -> str:
@@ -137,11 +135,10 @@ def setting_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _error_lines(errors: list[dict[str, Any]], *, tracebacks: bool) -> Iterator[str]:
+def _error_lines(errors: list[dict[str, Any]]) -> Iterator[str]:
     for error in errors:
         yield error_text(error)
-        if tracebacks:
-            yield from (f"  {line}" for line in error["traceback"].split("\n") if line)
+        yield from (f"  {line}" for line in error["traceback"].split("\n") if line)
 
 
 def _non_finite_lines(entries: list[dict[str, Any]]) -> Iterator[str]:

@@ -18,6 +18,7 @@ from rlbus.connectors.stock.state_buffer import StateBuffer
 from rlbus.events import EnvAction, EnvStep, PostprocessTrajectory
 from rlbus.utils import arrays
 from rlbus.utils.archive import ArchiveError, read_archive, write_archive
+from rlbus.utils.testing import difference
 from rlbus.utils.trees import copy_arrays, leaves, map_leaves, stack_rows, take_rows
 from rlbus.utils.types import Array
 
@@ -256,16 +257,4 @@ def _as_tensors(tree: Any, example: Array) -> Any:
 
 
 def _same(one: Any, other: Any, tolerance: float = 0.0) -> bool:
-    ones, others = list(leaves(one)), list(leaves(other))
-    return len(ones) == len(others) and all(
-        _same_leaf(a, b, tolerance) for a, b in zip(ones, others, strict=True)
-    )
-
-
-def _same_leaf(one: Any, other: Any, tolerance: float) -> bool:
-    if isinstance(one, list) and isinstance(other, list):
-        return _same(tuple(one), tuple(other), tolerance)
-    one, other = np.asarray(arrays.to_host(one)), np.asarray(arrays.to_host(other))
-    if one.shape == other.shape and one.dtype.kind == "f":
-        return bool(np.allclose(one, other, tolerance, tolerance, equal_nan=True))
-    return bool(np.array_equal(one, other))
+    return difference(one, other, tolerance, tolerance) is None

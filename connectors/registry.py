@@ -1,11 +1,11 @@
 """The names under which connectors are saved. A file can name only what is registered here."""
 
-import difflib
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from rlbus.connectors.base import Connector
 from rlbus.connectors.errors import ConnectorError
+from rlbus.utils.text import nearest
 
 C = TypeVar("C", bound=type[Connector])
 
@@ -41,11 +41,11 @@ def get_connector(name: str, /, **params: Any) -> Connector:
     ClipReward(sign=False, limit=2.0)
     """
     if name not in _REGISTRY:
-        nearest = difflib.get_close_matches(str(name), _REGISTRY, n=1)
+        match = nearest(str(name), _REGISTRY, 0.6)
         raise ConnectorError(
             f"no connector is registered as {name!r}; first call register_connector({name!r}, "
             f"its class), or lambda_connector({name!r}, its function)"
-            + "".join(f"; the nearest name is {match!r}" for match in nearest)
+            + (f"; the nearest name is {match!r}" if match else "")
         )
     try:
         return _REGISTRY[name].from_config(params)

@@ -1,14 +1,13 @@
 """Running a slow or `async` handler beside the loop."""
 
 import functools
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any, Literal, cast
 
 from rlbus.checkpoints.holders import label_of
 from rlbus.events import AlgorithmEnd, Bus, Event, HandlerGroup, StreamHandler, event_name, hooks_of
-from rlbus.events.bus.hooks import is_passive, name_of, passive
+from rlbus.events.bus.hooks import check_arguments, is_passive, name_of, passive
 from rlbus.events.bus.protocols import has_state, lifecycle_of
 from rlbus.handlers.metrics import Metrics
 from rlbus.handlers.results import OnLiveRun
@@ -112,12 +111,5 @@ def _checked_hooks(handler: Any) -> dict[type[Event], Callable[..., Any]]:
         raise TypeError(f"{type(handler).__name__} works on the live run, so it cannot run late")
     hooks = hooks_of(handler)
     for function in hooks.values() or (handler,):
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise TypeError(f"{name_of(function)} is a generator, so a call would run none of it")
-        try:
-            inspect.signature(function).bind(None)
-        except ValueError:  # some built-ins have no signature to check
-            continue
-        except TypeError as error:
-            raise TypeError(f"{name_of(function)} cannot take one event: {error}") from None
+        check_arguments(function, None)
     return hooks

@@ -1,6 +1,5 @@
 """What the stock handlers share in reading and adding to results."""
 
-import difflib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,6 +8,7 @@ from rlbus.events import AlgorithmEnd, Bus, Clock, Every
 from rlbus.events.bus.hooks import local_only
 from rlbus.handlers.callback import Callback
 from rlbus.utils.checks import as_number, check_count, check_instance
+from rlbus.utils.text import nearest
 from rlbus.utils.trees import flat_items
 
 _QUIET_RESULTS = 10
@@ -94,8 +94,8 @@ class Watch:
         if self._settled or not (self._misses or self._keys):
             return
         self._settled = True
-        nearest = difflib.get_close_matches(self._metric, sorted(self._keys), n=1, cutoff=0)
-        hint = f"the nearest key is {nearest[0]!r}" if nearest else "they were all empty"
+        key = nearest(self._metric, self._keys)
+        hint = "they were all empty" if key is None else f"the nearest key is {key!r}"
         if self._awaited:
             hint = "no evaluation has been due"
         warnings.warn(

@@ -27,7 +27,7 @@ from rlbus.traces.endings import Endings
 from rlbus.traces.format.encoding import decoded_data, is_branch
 from rlbus.traces.format.lines import fields_of
 from rlbus.traces.format.reading import Line, Reader, TraceWarning
-from rlbus.utils.trees import map_leaves
+from rlbus.utils.trees import as_tuples, map_leaves
 from rlbus.utils.types import StrPath
 
 _ARRAYS = frozenset(
@@ -170,8 +170,8 @@ class _Builder:
             truncated=summary["truncated"],
             duration_s=summary["duration_s"],
             custom_data=custom if isinstance(custom, dict) else {},
-            agent_id=_hashable(summary.get("agent_id")),
-            policy_id=_hashable(summary.get("policy_id")),
+            agent_id=as_tuples(summary.get("agent_id")),
+            policy_id=as_tuples(summary.get("policy_id")),
             env_episode_id=summary.get("env_episode_id"),
         )
         # One object from creation to end, as in a live run, so that a handler finds what it stored.
@@ -193,10 +193,6 @@ def _array(value: Any) -> Any:
     except ValueError:  # a tuple of arrays of different shapes
         return tuple(map_leaves(_array, part, branch=is_branch) for part in value)
     return array if array.dtype.kind in "biuf" else value
-
-
-def _hashable(value: Any) -> Any:
-    return tuple(map(_hashable, value)) if isinstance(value, list) else value
 
 
 def _error(recorded: Any) -> RecordedError:

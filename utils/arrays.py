@@ -152,6 +152,11 @@ def host_view(value: Any) -> NDArray[Any] | None:
     return view
 
 
+def is_on_device(value: object) -> bool:
+    """Say whether this is a tensor whose memory NumPy cannot read."""
+    return is_tensor(value) and host_view(value) is None
+
+
 def to_host(value: Any) -> Any:
     """Return a tensor as a NumPy array of its `dtype_of`, and anything else as it is.
 

@@ -1,5 +1,13 @@
 """Words and numbers as text that is safe in a terminal."""
 
+import difflib
+from collections.abc import Iterable
+
+
+def nearest(name: str, known: Iterable[str], likeness: float = 0) -> str | None:
+    """Return the known name that a misspelt one most resembles, if any is so much like it."""
+    return next(iter(difflib.get_close_matches(name, list(known), 1, likeness)), None)
+
 
 def printable(text: str) -> str:
     r"""Spell out the characters that a terminal would obey or hide.

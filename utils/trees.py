@@ -65,6 +65,20 @@ def map_leaves(fn: Callable[..., Any], tree: Tree, *others: Tree, branch: Rule =
     return getattr(tree, "_make", tuple)(items)  # a named tuple keeps its class
 
 
+def rebuild(tree: Tree, leaf: Callable[[Any], Any], as_dict: Any, as_tuple: Any = tuple) -> Any:
+    """Do `map_leaves`, but make each dict and tuple anew, from its pairs or its items."""
+    if is_mapping(tree):
+        return as_dict([(key, rebuild(sub, leaf, as_dict, as_tuple)) for key, sub in tree.items()])
+    if isinstance(tree, tuple):
+        return as_tuple([rebuild(sub, leaf, as_dict, as_tuple) for sub in tree])
+    return leaf(tree)
+
+
+def as_tuples(value: Any) -> Any:
+    """Give back the tuples of an id that has been through JSON, which has only lists."""
+    return tuple(map(as_tuples, value)) if isinstance(value, list) else value
+
+
 def leaves_with_paths(tree: Tree, branch: Rule = is_nest) -> Iterator[tuple[Path, Any]]:
     """Yield each leaf with the keys that lead to it. A branch inside itself is passed over."""
     return _walk(tree, branch, (), ())

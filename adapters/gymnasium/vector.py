@@ -1,7 +1,7 @@
 """The wrapper of a vector environment."""
 
 from itertools import zip_longest
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from gymnasium.error import ResetNeeded
@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
 from rlbus.adapters import crossing
-from rlbus.adapters.feed import Feed
+from rlbus.adapters.feed import ClosedOnExit, Feed
 from rlbus.adapters.gymnasium.ale import Traffic
 from rlbus.adapters.gymnasium.autoreset import TRANSLATORS
 from rlbus.adapters.gymnasium.final_steps import FinalSteps
@@ -24,7 +24,7 @@ from rlbus.utils.types import Array, Flags, Info, Tree
 Step = tuple[Tree, Array, Array, Array, Info]
 
 
-class BusVectorEnv(VectorWrapper):
+class BusVectorEnv(ClosedOnExit, VectorWrapper):
     """What `wrap` returns for a vector environment.
 
     `autoreset_mode` is the mode that it follows. `first` tells which rows of the last `reset` or
@@ -122,12 +122,6 @@ class BusVectorEnv(VectorWrapper):
             self._feed.close()
         finally:
             self.env.close(**kwargs)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     def __del__(self) -> None:
         """Emit nothing from the garbage collector. The environment closes itself."""

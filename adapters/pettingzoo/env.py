@@ -4,7 +4,7 @@ import itertools
 import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import closing
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from attrs import define
@@ -13,7 +13,7 @@ from gymnasium.error import ResetNeeded
 from pettingzoo.utils import BaseParallelWrapper
 from pettingzoo.utils.conversions import turn_based_aec_to_parallel_wrapper
 
-from rlbus.adapters.feed import Feed, attached_pipelines
+from rlbus.adapters.feed import ClosedOnExit, Feed, attached_pipelines
 from rlbus.adapters.pettingzoo.agents import Agents, join_rows
 from rlbus.connectors import Pipeline
 from rlbus.connectors.spaces.layout import add_row_axis
@@ -41,7 +41,7 @@ class _Row:
     policy_action: Any = None
 
 
-class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
+class BusParallelEnv(ClosedOnExit, BaseParallelWrapper):  # type: ignore[misc]
     """What `wrap` returns."""
 
     def __init__(
@@ -134,12 +134,6 @@ class BusParallelEnv(BaseParallelWrapper):  # type: ignore[misc]
         """Abort the open episodes, leave the bus, and close the environment."""
         with closing(self.env):
             self._feed.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     def _named_agents(self) -> list[Hashable]:
         return list(getattr(self.env, "possible_agents", None) or self.env.agents)

@@ -1,6 +1,5 @@
 """The handler that runs a callback written for RLlib, from any loop and without Ray."""
 
-import difflib
 import functools
 import inspect
 from collections import defaultdict
@@ -13,6 +12,7 @@ from rlbus.adapters.rllib.loggers import AlgorithmLogger, place_of
 from rlbus.adapters.rllib.stand_ins import AgentEpisode, GameEpisode, StandIn
 from rlbus.events import EnvAction, EpisodeEvent, EvaluateEnd, Event, Priority, TrainResult
 from rlbus.utils.metrics import MetricsLogger
+from rlbus.utils.text import nearest
 from rlbus.utils.types import State
 
 _DRIVER = ("algorithm", "metrics_logger")
@@ -197,8 +197,8 @@ def _hooks_of(callback: Any) -> dict[str, tuple[Callable[..., Any], list[str]]]:
             continue
         name = f"{type(callback).__name__}.{hook}"
         if hook not in _HOOKS:
-            (nearest,) = difflib.get_close_matches(hook, _HOOKS, n=1, cutoff=0)
-            raise TypeError(f"{name} is none of RLlib's hooks; did you mean {nearest}?")
+            hint = nearest(hook, _HOOKS)
+            raise TypeError(f"{name} is none of RLlib's hooks; did you mean {hint}?")
         if inspect.iscoroutinefunction(method):
             raise TypeError(f"{name} is async, and RLlib's hooks are not awaited")
         if not _is_rllibs_default(method):

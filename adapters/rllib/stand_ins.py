@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import Any, ClassVar, NoReturn
 
 from rlbus.events import Episode
+from rlbus.events.episodes.episode import places_of
 
 
 class StandIn:
@@ -192,9 +193,10 @@ class GameEpisode(StandIn):
                     found[agent] = read[agent](index, fill, neg_index_as_lookback=True)
             return found
 
-        steps = _steps([indices] if is_one else indices, self.env_t + extra, neg_index_as_lookback)
+        size, asked = self.env_t + extra, [indices] if is_one else indices
+        steps = places_of(asked, size, neg_index_as_lookback, shorten=False)
         if fill is None:
-            inside = [step for step in steps if 0 <= step < self.env_t + extra]
+            inside = [step for step in steps if 0 <= step < size]
             if len(inside) < len(steps) and not isinstance(indices, slice):
                 raise IndexError(f"index {indices} is outside this game of {self.env_t} steps")
             steps = inside
@@ -203,18 +205,3 @@ class GameEpisode(StandIn):
             return rows if return_list else rows[0]
         columns = {agent: [row[agent] for row in rows if agent in row] for agent in agents}
         return {agent: values for agent, values in columns.items() if values}
-
-
-def _steps(indices: Any, size: int, as_lookback: bool) -> list[int]:
-    def place(index: int) -> int:
-        return index + size if index < 0 and not as_lookback else index
-
-    if indices is None:
-        return list(range(size))
-    if not isinstance(indices, slice):
-        return [place(index) for index in indices]
-    if (indices.step or 1) < 0:
-        return list(range(*indices.indices(size)))
-    start = 0 if indices.start is None else place(indices.start)
-    stop = size if indices.stop is None else place(indices.stop)
-    return list(range(start, stop, indices.step or 1))

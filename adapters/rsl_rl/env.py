@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -11,6 +11,7 @@ from gymnasium import spaces
 from rsl_rl.env import VecEnv
 from tensordict import TensorDict
 
+from rlbus.adapters.feed import ClosedOnExit
 from rlbus.adapters.stream import Stream, space_of_rows
 from rlbus.connectors import ConnectorError, Pipeline
 from rlbus.events import Bus, CheckpointLoaded, Priority
@@ -52,7 +53,7 @@ def wrap(
     return BusVecEnv(env, bus, pipeline, action_space=action_space, source=source, history=history)
 
 
-class BusVecEnv(VecEnv):  # type: ignore[misc]
+class BusVecEnv(ClosedOnExit, VecEnv):  # type: ignore[misc]
     """What `wrap` returns. Attributes that it lacks are those of the environment inside."""
 
     env: VecEnv
@@ -182,12 +183,6 @@ class BusVecEnv(VecEnv):  # type: ignore[misc]
         finally:
             if hasattr(self.env, "close"):
                 self.env.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     def _restored(self, event: CheckpointLoaded) -> None:
         # A runner asks for the first observations as it is built, which is before any restore.

@@ -1,18 +1,19 @@
 """An rsl_rl environment in the form that `Evaluate` plays."""
 
-from typing import Any, Self
+from typing import Any
 
 import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 from rsl_rl.env import VecEnv
 
+from rlbus.adapters.feed import ClosedOnExit
 from rlbus.adapters.rsl_rl.env import BusVecEnv, endings
 from rlbus.connectors import Pipeline
 from rlbus.events import Bus
 from rlbus.utils import arrays
 
 
-class EvaluationEnv(VectorEnv[Any, Any, Any]):
+class EvaluationEnv(ClosedOnExit, VectorEnv[Any, Any, Any]):
     """A vector environment that is on the bus already. The policy gets a `TensorDict`."""
 
     autoreset_mode = AutoresetMode.SAME_STEP
@@ -48,9 +49,3 @@ class EvaluationEnv(VectorEnv[Any, Any, Any]):
 
     def close_extras(self, **options: Any) -> None:
         self._env.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()

@@ -1,13 +1,13 @@
 """The wrapper of a Stable-Baselines3 `VecEnv`."""
 
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from gymnasium.error import ResetNeeded
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from rlbus.adapters.feed import attached_pipelines
+from rlbus.adapters.feed import ClosedOnExit, attached_pipelines
 from rlbus.adapters.sb3.layers import layers, reset_infos
 from rlbus.adapters.sb3.steps import VecSteps
 from rlbus.connectors import Pipeline
@@ -38,7 +38,7 @@ def steps_of(
     return VecSteps(venv, bus, pipeline, source, history)
 
 
-class BusVecEnv(VecEnvWrapper):
+class BusVecEnv(ClosedOnExit, VecEnvWrapper):
     """What `wrap` returns.
 
     Attributes:
@@ -122,9 +122,3 @@ class BusVecEnv(VecEnvWrapper):
             self.leave()
         finally:
             self.venv.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()

@@ -11,6 +11,7 @@ from rlbus.connectors.pipeline.node import check_tree
 from rlbus.connectors.pipeline.pipeline import Pipeline
 from rlbus.connectors.pipeline.routing import AgentMapping, Router
 from rlbus.events import PostprocessTrajectory
+from rlbus.utils.trees import as_tuples
 
 
 @registry.stock
@@ -84,8 +85,8 @@ class PerAgent(Pipeline):
         if isinstance(config["pipelines"], Mapping):
             return cls(**config)
         return cls(
-            {_id(policy): Pipeline.from_config(data) for policy, data in config["pipelines"]},
-            {_id(agent): _id(policy) for agent, policy in config["mapping"]},
+            {as_tuples(policy): Pipeline.from_config(data) for policy, data in config["pipelines"]},
+            {as_tuples(agent): as_tuples(policy) for agent, policy in config["mapping"]},
             config.get("keep_tensors", False),
         )
 
@@ -100,7 +101,3 @@ class PerAgent(Pipeline):
 
 def _plain(agent: Any) -> Any:
     return agent.item() if isinstance(agent, np.generic) else agent
-
-
-def _id(value: Any) -> Any:
-    return tuple(map(_id, value)) if isinstance(value, list) else value  # JSON has no tuples

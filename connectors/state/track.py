@@ -83,8 +83,7 @@ class Track:
         if arrays.alike(values, self._example):
             return
         example = arrays.like(np.zeros(0, bool), values) if arrays.is_tensor(values) else None
-        is_remote = example is not None and arrays.host_view(example) is None
-        self.use(arrays.like(self.on_host(), example if is_remote else None))
+        self.use(arrays.like(self.on_host(), example if arrays.is_on_device(example) else None))
         self._example = example
 
     def _fitted(self, values: Array, rows: int) -> Array:

@@ -1,6 +1,5 @@
 """Turning the policy's actions into the environment's."""
 
-from collections.abc import Mapping
 from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
@@ -13,6 +12,7 @@ from rlbus.connectors.state.verdicts import refuse_where
 from rlbus.connectors.stock.base import Stock
 from rlbus.events import EnvAction
 from rlbus.utils import arrays
+from rlbus.utils.trees import is_container, map_leaves, rebuild
 from rlbus.utils.types import Array, Space
 
 
@@ -135,11 +135,11 @@ class ConvertToNumpy(Stock):
         event.action, event.extras = action, _converted(event.extras)
 
 
-def _converted(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _converted(sub) for key, sub in value.items()}
-    if isinstance(value, tuple | list):
-        return (tuple if isinstance(value, tuple) else list)(map(_converted, value))
+def _converted(tree: Any) -> Any:
+    return map_leaves(_as_numpy, tree, branch=is_container)
+
+
+def _as_numpy(value: Any) -> Any:
     is_like_array = arrays.is_tensor(value) or hasattr(value, "__array__")
     if is_like_array and not isinstance(value, np.ndarray | np.generic):
         return to_numpy(value).copy()  # a tensor's array shares its memory
@@ -156,7 +156,7 @@ class ImmutableActions(Stock):
     needs_spaces: ClassVar[bool] = False
 
     def on_env_action(self, event: EnvAction) -> None:
-        event.action = _read_only(event.action)
+        event.action = rebuild(event.action, _read_only, _ReadOnlyDict)
 
 
 class _ReadOnlyDict(dict[Any, Any]):
@@ -173,10 +173,6 @@ class _ReadOnlyDict(dict[Any, Any]):
 
 
 def _read_only(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return _ReadOnlyDict({key: _read_only(sub) for key, sub in value.items()})
-    if isinstance(value, tuple):
-        return tuple(map(_read_only, value))
     if not isinstance(value, np.ndarray | list):
         return value
     view = np.asarray(value).view()

@@ -14,7 +14,7 @@ from rlbus.connectors.spaces.layout import Layout, to_numpy
 from rlbus.connectors.state.history import History
 from rlbus.connectors.stock.base import Stock, beside_obs
 from rlbus.events import EnvAction, EnvStep
-from rlbus.utils.trees import count_rows, is_state
+from rlbus.utils.trees import count_rows, is_state, rebuild
 from rlbus.utils.types import Space, Tree
 
 
@@ -89,16 +89,11 @@ def _as_arrays(state: Any) -> Any:
 
 
 def _space_of(state: Any) -> Any:
-    if isinstance(state, dict):
-        return spaces.Dict([(key, _space_of(sub)) for key, sub in state.items()])
-    if isinstance(state, tuple):
-        return spaces.Tuple([_space_of(sub) for sub in state])
-    return unbounded(state.shape, state.dtype)
+    return rebuild(state, lambda leaf: unbounded(leaf.shape, leaf.dtype), spaces.Dict, spaces.Tuple)
 
 
 def _to_json(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {key: _to_json(sub) for key, sub in state.items()}
-    if isinstance(state, tuple):
-        return {"$tuple": [_to_json(sub) for sub in state]}
-    return {"$array": state.tolist(), "dtype": state.dtype.name}
+    def written(leaf: Any) -> dict[str, Any]:
+        return {"$array": leaf.tolist(), "dtype": leaf.dtype.name}
+
+    return rebuild(state, written, dict, lambda items: {"$tuple": items})

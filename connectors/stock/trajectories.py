@@ -40,7 +40,7 @@ class _OnTrajectories(Stock):
             )
         given = tuple(as_array(batch[name], self.keep_tensors) for name in names)
         shape, example = tuple(given[0].shape), tensor_in(given)
-        place = example if arrays.host_view(example) is None else None
+        place = example if arrays.is_on_device(example) else None
         columns = []
         for name, column in zip(names, given, strict=True):
             dtype = arrays.dtype_of(column)

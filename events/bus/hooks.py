@@ -1,6 +1,5 @@
 """What the bus accepts as a handler, and how it finds a handler's hooks."""
 
-import difflib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from rlbus.events.bus.protocols import has_lifecycle, has_state
 from rlbus.events.types.base import Event, event_classes
+from rlbus.utils.text import nearest
 
 if TYPE_CHECKING:
     from rlbus.events.bus.bus import Bus
@@ -87,10 +87,9 @@ def hooks_of(handler: object) -> dict[type[Event], Callable[..., Any]]:
             continue
         classes = known.get(attribute[3:])
         if classes is None:
-            (nearest,) = difflib.get_close_matches(attribute[3:], known, n=1, cutoff=0)
             raise TypeError(
                 f"{type(handler).__name__}.{attribute} matches no event class; "
-                f"did you mean on_{nearest}?"
+                f"did you mean on_{nearest(attribute[3:], known)}?"
             )
         for cls in classes:
             if not any(base in classes for base in cls.__mro__[1:]):  # or it would hear twice
@@ -125,13 +124,18 @@ def check_callable(fn: Any, *args: Any, **kwargs: Any) -> None:
     """Raise `TypeError` unless calling `fn` with such arguments would run its body."""
     if not callable(fn):
         raise TypeError(f"expected a function of one event, found {fn!r}; objects go to bus.add")
+    if any(map(inspect.iscoroutinefunction, (fn, type(fn).__call__))):
+        raise TypeError(
+            f"{name_of(fn)} is async, and the bus does not await; "
+            "wrap it in rlbus.handlers.Background"
+        )
+    check_arguments(fn, *args, **kwargs)
+
+
+def check_arguments(fn: Any, *args: Any, **kwargs: Any) -> None:
+    """As `check_callable`, for a caller that awaits what it returns."""
     for body in (fn, type(fn).__call__):
-        if inspect.iscoroutinefunction(body) or inspect.isasyncgenfunction(body):
-            raise TypeError(
-                f"{name_of(fn)} is async, and the bus does not await; "
-                "wrap it in rlbus.handlers.Background"
-            )
-        if inspect.isgeneratorfunction(body):
+        if inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):
             raise TypeError(f"{name_of(fn)} is a generator, so a call would run none of it")
     try:
         signature = inspect.signature(fn, follow_wrapped=False)

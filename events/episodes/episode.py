@@ -256,9 +256,6 @@ class Episode:
         size = store.length(slot) + (column in ("observations", "infos") and store.started(slot))
         span = store.span(slot, column)
 
-        def position(index: int) -> int:
-            return index + size if index < 0 and not as_lookback else index
-
         def at(place: int, held: Sequence[Any] | None) -> Any:
             if not 0 <= place < size:
                 if fill is None:
@@ -276,22 +273,29 @@ class Episode:
             return float(value) if column == "rewards" else value
 
         if isinstance(indices, int | np.integer):
-            return at(position(int(indices)), None)
-        places: Sequence[int]
-        if indices is None:
-            places = range(size)
-        elif not isinstance(indices, slice):
-            places = [position(operator.index(index)) for index in indices]
-        elif indices.step is not None and indices.step < 0:
-            places = range(*indices.indices(size))
-        else:
-            start = 0 if indices.start is None else position(indices.start)
-            stop = size if indices.stop is None else position(indices.stop)
-            if fill is None:
-                start, stop = max(start, 0), min(stop, size)
-            places = range(start, stop, indices.step or 1)
+            return at(_place(int(indices), size, as_lookback), None)
+        places = places_of(indices, size, as_lookback, shorten=fill is None)
         held = store.items(slot, column) if 8 * len(places) > span else None
         return [at(place, held) for place in places]
+
+
+def places_of(indices: Any, size: int, as_lookback: bool, *, shorten: bool) -> Sequence[int]:
+    """Return the places that a list, a slice or `None` means to RLlib. They may lie outside."""
+    if indices is None:
+        return range(size)
+    if not isinstance(indices, slice):
+        return [_place(operator.index(index), size, as_lookback) for index in indices]
+    if (indices.step or 1) < 0:
+        return range(*indices.indices(size))
+    start = 0 if indices.start is None else _place(indices.start, size, as_lookback)
+    stop = size if indices.stop is None else _place(indices.stop, size, as_lookback)
+    if shorten:
+        start, stop = max(start, 0), min(stop, size)
+    return range(start, stop, indices.step or 1)
+
+
+def _place(index: int, size: int, as_lookback: bool) -> int:
+    return index + size if index < 0 and not as_lookback else index
 
 
 def keep_in(episode: Episode, store: Store, slot: int = 0) -> None:

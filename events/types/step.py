@@ -32,7 +32,8 @@ def check_reward(reward: object) -> float:
 
 def together_on_host(rewards: Sequence[Array], flags: Sequence[Array]) -> list[Any]:
     """Return rewards and then flags with NumPy arrays for tensors, in one transfer."""
-    flags = [arrays.astype(one, bool) if arrays.is_tensor(one) else one for one in flags]
+    # Flags that are integers could not travel with the rewards.
+    flags = [arrays.astype(one, bool) if arrays.is_on_device(one) else one for one in flags]
     return arrays.to_host_together(*rewards, *flags)
 
 

@@ -1,6 +1,5 @@
 """Runs grouped by configuration, and how surely one group beats another."""
 
-import difflib
 import math
 import statistics
 from collections import defaultdict
@@ -14,6 +13,7 @@ from rlbus.traces.analysis.runs import Run
 from rlbus.traces.analysis.summary import summarise
 from rlbus.traces.format.reading import TraceError
 from rlbus.utils.extras import needs_extra
+from rlbus.utils.text import nearest
 
 CONFIDENCE = 0.95
 NAME = "run"
@@ -164,6 +164,5 @@ def _deviation(scores: list[float]) -> float:
 
 def _require(kind: str, name: str, known: set[str]) -> None:
     if name not in known:
-        nearest = difflib.get_close_matches(name, sorted(known), n=1, cutoff=0)
-        hint = f"the nearest is {nearest[0]!r}" if nearest else "they have none"
+        hint = f"the nearest is {nearest(name, known)!r}" if known else "they have none"
         raise TraceError(f"no run has the {kind} {name!r}; {hint}")

@@ -12,7 +12,7 @@ from typing import Any
 from attrs import Factory, define
 
 from rlbus.traces.analysis.figures import Spans, episode_return, flat_field
-from rlbus.traces.analysis.troubles import Failure, Troubles
+from rlbus.traces.analysis.troubles import Troubles
 from rlbus.traces.format.encoding import decoded_data
 from rlbus.traces.format.reading import Line, Place, Reader
 
@@ -63,10 +63,6 @@ class Leg:
     spans: "defaultdict[str, array[float]]" = Factory(lambda: defaultdict(_table))  # start, end
     aborted: "array[float]" = Factory(_table)  # ..., count
     troubles: Troubles = Factory(Troubles)
-
-    @property
-    def failures(self) -> dict[tuple[str, str], Failure]:
-        return self.troubles.failures
 
     @property
     def end(self) -> Reading:

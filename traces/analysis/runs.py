@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from rlbus.traces.analysis.figures import settings_of
 from rlbus.traces.analysis.legs import Leg, Reading, read_legs
-from rlbus.traces.format.finding import Paths, find_traces
 from rlbus.traces.format.reading import Line, Reader, TraceWarning
 
 Rows = NDArray[np.float64]
@@ -73,11 +72,6 @@ class Run:
 
 def rows_of(table: "array[float] | None", width: int) -> Rows:
     return np.frombuffer(table or b"").reshape(-1, width)
-
-
-def read_all(paths: Paths, *, results: bool = False, skip_bad: bool = False) -> list[Run]:
-    """Return the runs of every trace that these files, folders and patterns name."""
-    return runs_in(find_traces(paths, skip_bad=skip_bad), results=results)
 
 
 def runs_in(readers: Iterable[Reader], *, results: bool = False) -> list[Run]:

@@ -164,7 +164,7 @@ def _kept_steps(run: Run) -> int:
 def _failures(run: Run) -> list[dict[str, Any]]:
     found: dict[tuple[str, str], dict[str, Any]] = {}
     for leg in run.legs:
-        for (handler, kind), failure in leg.failures.items():
+        for (handler, kind), failure in leg.troubles.failures.items():
             first = {
                 "handler": handler,
                 "event": failure.event,

@@ -25,7 +25,7 @@ stay_on_loopback()
 from rlbus.adapters.ray.inbox import Inbox  # noqa: E402
 from rlbus.adapters.ray.messages import Order, Reply, heard_by, pack  # noqa: E402
 from rlbus.adapters.ray.outbox import STEP_EVENTS  # noqa: E402
-from rlbus.adapters.ray.runner import Recipe, Worker  # noqa: E402
+from rlbus.adapters.ray.runner import Recipe, RunnerActor  # noqa: E402
 from rlbus.connectors import MeanStdFilter, Pipeline  # noqa: E402
 from rlbus.events import Bus  # noqa: E402
 from rlbus.handlers import Metrics, Trace  # noqa: E402
@@ -58,7 +58,7 @@ def make_bus(make_trace):
 
 
 def record_replies(make_trace, rounds):
-    pipeline, worker = Pipeline([MeanStdFilter()]), Worker()
+    pipeline, worker = Pipeline([MeanStdFilter()]), RunnerActor()
     parts = {
         "make_env": lambda: gym.vector.SyncVectorEnv([Noise] * ENVS),
         "make_policy": lambda: lambda obs: np.zeros(ENVS, int),

@@ -14,7 +14,7 @@ from rlbus.utils.trees import map_leaves
 
 
 @frozen
-class Profile:
+class AgentSpaces:
     """`observations` is laid out as the environment's are, and `actions` as the policy's."""
 
     raw_spaces: tuple[Space[Any], Space[Any]]
@@ -31,11 +31,11 @@ class Agents:
     def __init__(self, env: Any, pipelines: Sequence[Pipeline]) -> None:
         self._env = env
         self.pipelines = pipelines
-        self._profiles: dict[Hashable, Profile] = {}
+        self._profiles: dict[Hashable, AgentSpaces] = {}
         self._groups: dict[Hashable, int] = {}
         self._kinds: list[Any] = []
 
-    def __getitem__(self, agent: Hashable) -> Profile:
+    def __getitem__(self, agent: Hashable) -> AgentSpaces:
         if agent in self._groups:  # spaces stay the same within a game
             return self._profiles[agent]
         raw = self._env.observation_space(agent), self._env.action_space(agent)
@@ -67,7 +67,7 @@ class Agents:
         self._profiles = {a: profile for a, profile in self._profiles.items() if a in lasting}
         self._groups, self._kinds = {}, []
 
-    def _profile(self, agent: Hashable, raw: tuple[Space[Any], Space[Any]]) -> Profile:
+    def _profile(self, agent: Hashable, raw: tuple[Space[Any], Space[Any]]) -> AgentSpaces:
         spaces = raw
         for pipeline in self.pipelines:
             spaces = pipeline.setup_agent(agent, *spaces)
@@ -76,7 +76,7 @@ class Agents:
             own if new is own or new == own else copy.deepcopy(new)
             for own, new in zip(raw, spaces, strict=True)
         )
-        return Profile(
+        return AgentSpaces(
             raw,
             observation_space,
             action_space,

@@ -9,10 +9,10 @@ import numpy as np
 import ray
 
 from rlbus.adapters.ray import cluster
+from rlbus.adapters.ray.actors import Actors
 from rlbus.adapters.ray.inbox import Inbox
 from rlbus.adapters.ray.messages import Failure, Order, Reply, heard_by, pack, unpack, unsendable
 from rlbus.adapters.ray.outbox import STEP_EVENTS
-from rlbus.adapters.ray.pool import Pool
 from rlbus.adapters.ray.runner import Recipe, Runner
 from rlbus.connectors import Connector, ConnectorError, Pipeline
 from rlbus.events import Bus, EnvironmentCreated, EnvRunnersRecreated, Event, SampleEnd, SampleStart
@@ -86,7 +86,7 @@ class RunnerGroup:
         self.num_runners = check_count("num_runners", num_runners)
         history = None if history is None else check_count("history", history, 0)
         seed = None if seed is None else check_count("seed", seed, 0)
-        self._pool = Pool(
+        self._actors = Actors(
             self.num_runners,
             runner_options or {},
             timeout=_seconds("timeout", timeout),
@@ -108,12 +108,12 @@ class RunnerGroup:
             if pipeline is not None:
                 stack.enter_context(bus.add(pipeline, source="train"))
             stack.enter_context(cluster.connected())
-            stack.callback(self._pool.kill)
-            self._pool.start(
+            stack.callback(self._actors.kill)
+            self._actors.start(
                 Recipe(packed, np.random.SeedSequence(seed).entropy, history), self._order()
             )
-            first = self._pool.descriptions[0]
-            slots = [description.slots for description in self._pool.descriptions]
+            first = self._actors.descriptions[0]
+            slots = [description.slots for description in self._actors.descriptions]
             self._inbox = Inbox(bus, pipeline, slots, history)
             created = EnvironmentCreated(
                 observation_space=first.observation_space,
@@ -131,7 +131,7 @@ class RunnerGroup:
     @property
     def restarts(self) -> tuple[int, ...]:
         """How often each runner has been replaced."""
-        return tuple(self._pool.restarts)
+        return tuple(self._actors.restarts)
 
     def sample(self, steps: int, weights: object = None) -> list[dict[str, Tree]]:
         """Step each runner, and return their time-major batches in order.
@@ -150,7 +150,7 @@ class RunnerGroup:
         self._check_open()
         self._refuse_within_round("sample")
         steps = check_count("steps", steps)
-        if weights is not None and not all(one.takes_weights for one in self._pool.descriptions):
+        if weights is not None and not all(one.takes_weights for one in self._actors.descriptions):
             raise TypeError("weights were given, but the policy has no set_weights method")
         self._bus.emit(SampleStart())  # first, as a schedule may write into the weights
         self._check_open()
@@ -188,7 +188,7 @@ class RunnerGroup:
         results: dict[int, bytes | Failure] = {}
         with self._closing_on_error():
             while missing := [i for i in range(self.num_runners) if i not in results]:
-                answers = self._pool.call(missing, "apply", ray.put(order), packed)
+                answers = self._actors.call(missing, "apply", ray.put(order), packed)
                 self._replace(self._sort_out(answers, results, raising=False))
         values = []
         for index, result in sorted(results.items()):
@@ -224,7 +224,7 @@ class RunnerGroup:
         everyone = range(self.num_runners)
         # Nothing is delivered until every runner has replied, and a lost one's share is redone.
         while missing := [index for index in everyone if index not in self._replies]:
-            answers = self._pool.call(missing, "sample", ray.put(order), weights, steps)
+            answers = self._actors.call(missing, "sample", ray.put(order), weights, steps)
             self._replace(self._sort_out(answers, self._replies, raising=True))
         replies, self._replies = self._replies, {}
         with self._delivering():
@@ -250,7 +250,7 @@ class RunnerGroup:
         if lost:
             for index in lost:
                 self._replies.pop(index, None)  # its episodes are about to be aborted
-            self._pool.replace(lost, self._order(), self._weights, self._repeats)
+            self._actors.replace(lost, self._order(), self._weights, self._repeats)
             self._replaced += lost
             self._announce()
 
@@ -298,7 +298,7 @@ class RunnerGroup:
         with self._stack, self._delivering():
             answers: dict[int, Any] = {}
             try:
-                answers = self._pool.finish(heard_by(self._bus, self._unwanted))
+                answers = self._actors.finish(heard_by(self._bus, self._unwanted))
                 if in_step:
                     self._inbox.deliver({i: a for i, a in answers.items() if isinstance(a, Reply)})
             finally:

@@ -60,7 +60,7 @@ class Description(NamedTuple):
     takes_weights: bool
 
 
-class Worker:
+class RunnerActor:
     """The actor. It returns an exception as a value, so whatever Ray raises means a lost runner."""
 
     def __init__(self) -> None:

@@ -32,7 +32,7 @@ class Cell(NamedTuple):
     dtype: torch.dtype
 
 
-class Plan:
+class Cells:
     """Hands out cells. The first column says whether the row's episode has begun."""
 
     def __init__(self) -> None:

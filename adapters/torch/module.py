@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlbus.adapters.torch.memory import Memory, Plan, dtype_of
+from rlbus.adapters.torch.memory import Cells, Memory, dtype_of
 from rlbus.adapters.torch.stages import STAGES, Constant, Rewards, Tick
 from rlbus.connectors import ConnectorError, PerAgent, Pipeline, PolicyOutput
 from rlbus.connectors.base import HOOKS
@@ -56,15 +56,15 @@ class Deployed(nn.Module):
         assert pipeline.input_spaces is not None
         self.layout = Layout(pipeline.input_spaces[0], "to_module: obs").require_arrays()
         self.dtypes = [dtype_of(leaf) for leaf in self.layout.leaves]
-        connectors, plan = pipeline.connectors(), Plan()
+        connectors, cells = pipeline.connectors(), Cells()
         readers = [i for i, one in enumerate(connectors) if "rewards" in one.replay_needs]
         self.needs_reward, self.has_history = bool(readers), pipeline.lookback > 0
         self.stages: Any = nn.ModuleList()
         for index, connector in enumerate(connectors):
             stage = STAGES[type(connector)]
             if stage is not None and (stage is not Rewards or index < max(readers, default=0)):
-                self.stages.append(stage(connector, plan))
-        self.blank = Constant(torch.zeros(plan.width, dtype=plan.dtype).numpy())
+                self.stages.append(stage(connector, cells))
+        self.blank = Constant(torch.zeros(cells.width, dtype=cells.dtype).numpy())
         self.policy = copy.deepcopy(policy)
         self.eval().requires_grad_(False)
 

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rlbus import connectors as stock
-from rlbus.adapters.torch.memory import Memory, Plan, dtype_of, fits_float32
+from rlbus.adapters.torch.memory import Cells, Memory, dtype_of, fits_float32
 from rlbus.connectors import Connector, ConnectorError
 from rlbus.connectors.spaces.derived import unbounded
 from rlbus.connectors.spaces.layout import Layout
@@ -43,12 +43,12 @@ class Constant(nn.Module):
 
 
 class Stage(nn.Module):
-    def __init__(self, connector: Any, plan: Plan) -> None:
+    def __init__(self, connector: Any, cells: Cells) -> None:
         super().__init__()
         self.obs_layout = Layout(connector.input_spaces[0], f"{connector.name}: obs")
-        self.prepare(connector, plan)
+        self.prepare(connector, cells)
 
-    def prepare(self, connector: Any, plan: Plan) -> None:
+    def prepare(self, connector: Any, cells: Cells) -> None:
         """Take what it needs of the connector, which may go on learning."""
 
     def observe(self, tick: Tick) -> None:
@@ -65,7 +65,7 @@ def _statistics(connector: Any) -> tuple[Any, Any]:
 
 
 class Filter(Stage):
-    def prepare(self, connector: Any, plan: Plan) -> None:
+    def prepare(self, connector: Any, cells: Cells) -> None:
         layout, self.limit = self.obs_layout, connector.clip
         self.filler = 0.0 if connector.non_finite == "skip" else math.nan
         chosen = chosen_leaves(connector.name, layout, connector.keys)
@@ -111,7 +111,7 @@ class Encode(nn.Module):
 
 
 class Flatten(Stage):
-    def prepare(self, connector: Any, plan: Plan) -> None:
+    def prepare(self, connector: Any, cells: Cells) -> None:
         space: Any = self.obs_layout.space
         self.per_key, self.kept = connector.per_key, None
         if connector.per_key or connector.drop:
@@ -132,8 +132,8 @@ class Flatten(Stage):
 class Past:
     """The last `depth` values of an array space, as `(rows, depth, ...)`, oldest first."""
 
-    def __init__(self, space: Any, depth: int, plan: Plan) -> None:
-        self.cell = plan.reserve(space, depth) if depth else None
+    def __init__(self, space: Any, depth: int, cells: Cells) -> None:
+        self.cell = cells.reserve(space, depth) if depth else None
 
     def read(self, memory: Memory) -> Tensor:
         assert self.cell is not None
@@ -151,11 +151,11 @@ class Past:
 
 
 class FrameStack(Stage):
-    def prepare(self, connector: Any, plan: Plan) -> None:
+    def prepare(self, connector: Any, cells: Cells) -> None:
         layout, self.repeats = self.obs_layout, connector.pad == "first"
         self.axis = None if connector.new_axis else connector.axis
         chosen = chosen_leaves(connector.name, layout, connector.keys)
-        self.pasts = {i: Past(layout.leaves[i], connector.num_frames - 1, plan) for i in chosen}
+        self.pasts = {i: Past(layout.leaves[i], connector.num_frames - 1, cells) for i in chosen}
 
     def observe(self, tick: Tick) -> None:
         leaves = self.obs_layout.split(tick.obs)
@@ -168,13 +168,13 @@ class FrameStack(Stage):
 
 
 class PrevActions(Stage):
-    def prepare(self, connector: Any, plan: Plan) -> None:
+    def prepare(self, connector: Any, cells: Cells) -> None:
         self.actions = self.rewards = None
         if connector.n_prev_actions:
             self.encode = Encode(connector.policy_action_space)
-            self.actions = Past(unbounded((self.encode.width,)), connector.n_prev_actions, plan)
+            self.actions = Past(unbounded((self.encode.width,)), connector.n_prev_actions, cells)
         if connector.n_prev_rewards:
-            self.rewards = Past(unbounded(()), connector.n_prev_rewards - 1, plan)
+            self.rewards = Past(unbounded(()), connector.n_prev_rewards - 1, cells)
 
     def observe(self, tick: Tick) -> None:
         tick.obs = {"obs": tick.obs}
@@ -189,7 +189,7 @@ class PrevActions(Stage):
 
 
 class Views(Stage):
-    def prepare(self, connector: Any, plan: Plan) -> None:
+    def prepare(self, connector: Any, cells: Cells) -> None:
         self.views = connector.columns
         self.layouts = {"obs": self.obs_layout, "rewards": Layout(unbounded(()), "rewards")}
         self.pasts: dict[str, list[Past]] = {}
@@ -204,7 +204,7 @@ class Views(Stage):
                 if column == "actions":
                     kept = [unbounded(leaf.shape, d) for leaf, d in zip(kept, dtypes, strict=True)]
                 self.pasts[column] = [
-                    Past(one, depth - (column == "rewards"), plan) for one in kept
+                    Past(one, depth - (column == "rewards"), cells) for one in kept
                 ]
 
     def observe(self, tick: Tick) -> None:
@@ -231,9 +231,9 @@ class Views(Stage):
 
 
 class StateBuffer(Stage):
-    def prepare(self, connector: Any, plan: Plan) -> None:
+    def prepare(self, connector: Any, cells: Cells) -> None:
         self.layout = Layout(connector.observation_space["state"], "StateBuffer: extras['state']")
-        self.cells = [plan.reserve(leaf) for leaf in self.layout.leaves]
+        self.cells = [cells.reserve(leaf) for leaf in self.layout.leaves]
         self.initial = nn.ModuleList(map(Constant, self.layout.split(connector.initial_state)))
 
     def observe(self, tick: Tick) -> None:
@@ -251,7 +251,7 @@ class StateBuffer(Stage):
 
 
 class Rewards(Stage):
-    def prepare(self, connector: Any, plan: Plan) -> None:
+    def prepare(self, connector: Any, cells: Cells) -> None:
         self.sign, self.factor = getattr(connector, "sign", False), 1.0
         if isinstance(connector, stock.ClipReward):
             self.limit = connector.limit
@@ -264,7 +264,7 @@ class Rewards(Stage):
 
 
 class Actions(Stage):
-    def prepare(self, connector: Any, plan: Plan) -> None:
+    def prepare(self, connector: Any, cells: Cells) -> None:
         self.layout = Layout(connector.input_spaces[1], f"{connector.name}: action")
         self.terms = nn.ModuleDict()
         for index, box in enumerate(self.layout.leaves):

@@ -6,7 +6,7 @@ from weakref import WeakSet
 
 from rlbus.connectors.base import HOOKS, Connector
 from rlbus.connectors.errors import ConnectorError
-from rlbus.connectors.pipeline.routing import Router
+from rlbus.connectors.pipeline.policies import PolicyRouter
 from rlbus.connectors.spaces.derived import brief
 from rlbus.connectors.state.parts import find_parts
 from rlbus.connectors.state.statistics import RunningStats
@@ -25,7 +25,7 @@ class Node:
 
     def __init__(self) -> None:
         self.members: tuple[Connector, ...] = ()
-        self.router: Router | None = None  # without one, the members run in a row
+        self.router: PolicyRouter | None = None  # without one, the members run in a row
         self.parents: WeakSet[Branch] = WeakSet()
         self.origin: Branch | None = None  # what a view follows
         self.edits = 0  # at any depth; in a view, how many of its origin's it has followed
@@ -68,12 +68,12 @@ def lineage(pipeline: Branch) -> list[Branch]:
     return [pipeline, *(one for parent in node_of(pipeline).parents for one in lineage(parent))]
 
 
-def routers_in(connector: Connector) -> list[Router]:
+def routers_in(connector: Connector) -> list[PolicyRouter]:
     routers = (node_of(one).router for one in walk(connector) if isinstance(one, Branch))
     return [router for router in routers if router is not None]
 
 
-def router_of(pipeline: Branch) -> Router | None:
+def router_of(pipeline: Branch) -> PolicyRouter | None:
     """Return the router of its `PerAgent`, at any depth, if it has one."""
     return next(iter(routers_in(pipeline)), None)
 

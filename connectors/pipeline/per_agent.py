@@ -9,7 +9,7 @@ from rlbus.connectors import registry
 from rlbus.connectors.errors import ConnectorError
 from rlbus.connectors.pipeline.node import check_tree
 from rlbus.connectors.pipeline.pipeline import Pipeline
-from rlbus.connectors.pipeline.routing import AgentMapping, Router
+from rlbus.connectors.pipeline.policies import AgentMapping, PolicyRouter
 from rlbus.events import PostprocessTrajectory
 from rlbus.utils.trees import as_tuples
 
@@ -40,7 +40,7 @@ class PerAgent(Pipeline):
             if not isinstance(pipeline, Pipeline):
                 raise TypeError(f"PerAgent: expected a Pipeline for {policy!r}, found {pipeline!r}")
         super().__init__(pipelines.values(), keep_tensors)
-        self._node.router = Router(pipelines)
+        self._node.router = PolicyRouter(pipelines)
         check_tree(self)
         self.mapping = mapping
 
@@ -94,7 +94,7 @@ class PerAgent(Pipeline):
         return f"PerAgent({dict(zip(self._router.places, self.members, strict=True))})"
 
     @property
-    def _router(self) -> Router:
+    def _router(self) -> PolicyRouter:
         assert self._node.router is not None
         return self._node.router
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from rlbus.connectors import pickling
 from rlbus.connectors.pipeline.node import Branch, hold, node_of, walk
-from rlbus.connectors.pipeline.routing import Router
+from rlbus.connectors.pipeline.policies import PolicyRouter
 from rlbus.connectors.pipeline.serving import ServedEpisodes
 
 _NOT_ATTRIBUTES = ("_node", "_training", "_keep_tensors", "bound_bus")
@@ -36,7 +36,7 @@ def fill(pipeline: Branch, data: dict[str, Any]) -> None:
     )
     node = node_of(pipeline)
     node.outer_action_space, node.edits = data["outer_action_space"], data["edits"]
-    node.router = data["router"] and Router.from_data(data["router"])
+    node.router = data["router"] and PolicyRouter.from_data(data["router"])
     node.origin = data["origin"]
     hold(pipeline, data["members"])
     # A view shares its origin's router. A served view is filled before its origin, others after.

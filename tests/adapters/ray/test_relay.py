@@ -17,7 +17,7 @@ from rlbus.adapters.ray.edits import apply_edits, edits_since
 from rlbus.adapters.ray.inbox import Inbox
 from rlbus.adapters.ray.messages import Failure, Order, heard_by, key_of, pack
 from rlbus.adapters.ray.outbox import STEP_EVENTS
-from rlbus.adapters.ray.runner import Recipe, Worker
+from rlbus.adapters.ray.runner import Recipe, RunnerActor
 from rlbus.connectors import ClipReward, FrameStack, Pipeline, PolicyOutput, StateBuffer
 from rlbus.events import (
     Bus,
@@ -53,7 +53,7 @@ class Link:
         parts = {"make_env": env, "make_policy": policy, "make_handlers": handlers}
         parts = {name: pack(part, name) for name, part in {**parts, "pipeline": pipeline}.items()}
         self.training = [True] * len(pipeline or ())
-        self.worker = Worker()
+        self.worker = RunnerActor()
         self.sizes = []
         found = self.worker.start(Recipe(parts, 0, history), 0, 0, self.order(()), None, ())
         assert not isinstance(found, Failure), found.text

@@ -7,7 +7,7 @@ import ray
 
 from rlbus.adapters.ray.cluster import check_room, free_resources, needs_of, outcomes
 from rlbus.adapters.ray.messages import Failure, Heard, Order, RunnerError
-from rlbus.adapters.ray.runner import Description, Recipe, Worker
+from rlbus.adapters.ray.runner import Description, Recipe, RunnerActor
 
 _START_TIMEOUT = 120.0
 _CLOSE_TIMEOUT = 30.0
@@ -15,7 +15,7 @@ _CLOSE_TIMEOUT = 30.0
 _RESERVED = ("get_if_exists", "lifetime", "max_restarts", "max_task_retries", "name")
 
 
-class Pool:
+class Actors:
     def __init__(
         self,
         size: int,
@@ -28,7 +28,7 @@ class Pool:
         if refused := [key for key in options if key in _RESERVED]:
             raise ValueError(f"runner_options cannot set {refused}: the group manages its actors")
         self._options = {"num_cpus": 1, **options}
-        remote: Any = ray.remote(Worker)
+        remote: Any = ray.remote(RunnerActor)
         self._factory = remote.options(**self._options)  # Ray checks the options here
         self._timeout, self._start_timeout = timeout, start_timeout
         self._max_restarts = max_restarts

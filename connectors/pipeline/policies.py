@@ -21,7 +21,7 @@ _STEP_COLUMNS = (
 )
 
 
-class Router:
+class PolicyRouter:
     """Which policy each agent has. A `PerAgent` shares one with its views."""
 
     def __init__(self, policies: Iterable[Hashable]) -> None:
@@ -33,8 +33,8 @@ class Router:
         return {"policies": list(self.places), "resolved": self.resolved, "mapping": self.mapping}
 
     @staticmethod
-    def from_data(data: Mapping[str, Any]) -> "Router":
-        router = Router(data["policies"])
+    def from_data(data: Mapping[str, Any]) -> "PolicyRouter":
+        router = PolicyRouter(data["policies"])
         router.resolved, router.mapping = dict(data["resolved"]), data["mapping"]
         return router
 

@@ -24,6 +24,7 @@ COLUMNS = ("Configuration", "Runs", "Mean", f"{CONFIDENCE:.0%} interval", "IQM",
 _CHANCE = 1 - CONFIDENCE
 _LONG = 32  # characters; longer names lose what they all share
 _NONE = "-"
+_NAMELESS = "(no name)"
 
 
 class Ranking:
@@ -34,7 +35,7 @@ class Ranking:
         self._varied = differing_keys([group.config for group in groups])
         self.labels = _settings_labels([group.config for group in groups])
         if len(groups) == 1:
-            names = dict.fromkeys(member.run.name or "(no name)" for member in groups[0].members)
+            names = dict.fromkeys(member.run.name or _NAMELESS for member in groups[0].members)
             self.labels = [next(iter(names)) if len(names) == 1 else "all runs"]
         self.run_labels: dict[Member, str] = {}
         for group, label in zip(groups, self.labels, strict=True):
@@ -148,7 +149,8 @@ def _settings_labels(configs: Sequence[dict[str, Any]]) -> list[str]:
         texts = distinctive([setting_text(config.get(key)) for config in configs])
         for part, config, text in zip(parts, configs, texts, strict=True):
             if key in config:
-                part.append(text if key == NAME else f"{key}={text}")
+                name = _NAMELESS if config[key] is None else text
+                part.append(name if key == NAME else f"{key}={text}")
     return [", ".join(part) or "the rest" for part in parts]
 
 

@@ -140,3 +140,11 @@ def test_text_stays_text_in_the_terminal(trial, rlbus):
 )
 def test_labels_keep_what_differs(texts, expected):
     assert distinctive(texts, 0) == expected
+
+
+def test_a_run_without_a_name_is_labelled_so(trial, process, rlbus):
+    folder = trial({}, 1)
+    with process(folder / "bare.jsonl") as loop:
+        loop.iterate(5)
+    printed = rlbus("compare", folder).out
+    assert "(no name)" in printed and "ppo" in printed and "null" not in printed

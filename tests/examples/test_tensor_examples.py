@@ -51,3 +51,9 @@ def test_a_scan_gets_metrics_a_stop_and_a_trace(tmp_path):
     batches = [line["data"] for line in read_trace(trace, "episodes_ended")]
     assert printed.startswith(f"{sum(len(batch['returns']) for batch in batches)} episodes")
     assert "at least -2.5" in printed and np.mean(batches[0]["returns"]) < -10
+
+
+def test_ppo_is_set_up_in_fifteen_lines():
+    source = (EXAMPLES / "ppo_torch.py").read_text()
+    start, end = source.index("# All of rlbus's set-up."), source.index("with bus.run(")
+    assert 0 < len(source[start:end].strip().splitlines()[1:]) <= 15

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import threading
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -382,3 +383,19 @@ def test_metrics_and_a_batched_trace_get_single_episodes_only_if_a_runner_touche
     finished = np.flip(np.logical_or.accumulate(np.flip(ends, 0)), 0)
     expected = batch["rewards"][finished].sum() / ends.sum()
     assert metrics.peek("episode_return_mean") == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("cls", [EpisodeEnd, EpisodesEnded])
+def test_only_the_last_ending_of_a_step_says_that_no_more_follow(bus, cls):
+    heard = []
+    bus.subscribe(cls, lambda event: heard.append((bus.clock.steps, event.runner, event.more)))
+    links = [Link(bus, partial(walks, 1, "SameStep", lengths=(n, n + 1))) for n in (2, 3, 4)]
+    inbox = Inbox(bus, None, [1, 1, 1], 1)
+    for _ in range(2):
+        replies = [link.worker.sample(link.order([cls]), None, 6) for link in links]
+        inbox.deliver(dict(enumerate(replies)))
+    expected = []
+    for step in range(1, 13):
+        ending = [runner for runner, length in enumerate((2, 3, 4)) if step % length == 0]
+        expected += [(3 * step, runner, runner != ending[-1] or None) for runner in ending]
+    assert heard == expected

@@ -26,7 +26,7 @@ from rlbus.cli.shared import (
     skip_bad_option,
     traces_argument,
 )
-from rlbus.cli.text import summary_rows, timeline_row
+from rlbus.cli.text import NAMELESS, summary_rows, timeline_row
 from rlbus.traces.analysis.export import write_csv, write_perfetto
 from rlbus.traces.analysis.runs import runs_in
 from rlbus.traces.analysis.summary import summarise
@@ -85,7 +85,7 @@ def summary(traces: tuple[str, ...], as_json: bool, skip_bad: bool) -> None:
         echo_json(summaries)
         return
     for position, one in enumerate(summaries):
-        name = click.style(printable(one["run"] or "(no name)"), bold=True)
+        name = click.style(printable(one["run"] or NAMELESS), bold=True)
         click.echo("\n" * bool(position) + f"{name}  {printable(one['file'])}, run {one['index']}")
         for label, text in summary_rows(one):
             click.echo(f"  {click.style(f'{label:<13}', dim=True)}  {printable(text)}")

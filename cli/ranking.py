@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rlbus.cli.text import setting_text
+from rlbus.cli.text import NAMELESS, setting_text
 from rlbus.traces.analysis.comparisons import (
     CONFIDENCE,
     NAME,
@@ -24,7 +24,6 @@ COLUMNS = ("Configuration", "Runs", "Mean", f"{CONFIDENCE:.0%} interval", "IQM",
 _CHANCE = 1 - CONFIDENCE
 _LONG = 32  # characters; longer names lose what they all share
 _NONE = "-"
-_NAMELESS = "(no name)"
 
 
 class Ranking:
@@ -35,7 +34,7 @@ class Ranking:
         self._varied = differing_keys([group.config for group in groups])
         self.labels = _settings_labels([group.config for group in groups])
         if len(groups) == 1:
-            names = dict.fromkeys(member.run.name or _NAMELESS for member in groups[0].members)
+            names = dict.fromkeys(member.run.name or NAMELESS for member in groups[0].members)
             self.labels = [next(iter(names)) if len(names) == 1 else "all runs"]
         self.run_labels: dict[Member, str] = {}
         for group, label in zip(groups, self.labels, strict=True):
@@ -148,9 +147,12 @@ def _settings_labels(configs: Sequence[dict[str, Any]]) -> list[str]:
     for key in differing_keys(configs):
         texts = distinctive([setting_text(config.get(key)) for config in configs])
         for part, config, text in zip(parts, configs, texts, strict=True):
-            if key in config:
-                name = _NAMELESS if config[key] is None else text
-                part.append(name if key == NAME else f"{key}={text}")
+            if key not in config:
+                continue
+            if key == NAME:
+                part.append(NAMELESS if config[key] is None else text)
+            else:
+                part.append(f"{key}={text}")
     return [", ".join(part) or "the rest" for part in parts]
 
 

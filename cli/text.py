@@ -12,6 +12,7 @@ from rlbus.traces.format.reading import Line
 from rlbus.utils.text import number, printable
 from rlbus.utils.trees import leaves_with_paths
 
+NAMELESS = "(no name)"
 _BARS = "▁▂▃▄▅▆▇█"
 _LISTED = 5
 

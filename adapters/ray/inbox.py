@@ -7,11 +7,22 @@ from typing import Any
 import numpy as np
 
 from rlbus.adapters.ray.edits import apply_edits
-from rlbus.adapters.ray.messages import ENDINGS, Reply, Update, classes_by_key, unpack
+from rlbus.adapters.ray.messages import Note, Reply, Update, classes_by_key, key_of, unpack
 from rlbus.connectors import Pipeline
-from rlbus.events import Bus, Episode, EpisodeAborted, EpisodeEvent, Event, StepEvent
+from rlbus.events import (
+    Bus,
+    Episode,
+    EpisodeAborted,
+    EpisodeEnd,
+    EpisodeEvent,
+    EpisodesEnded,
+    Event,
+    StepEvent,
+)
 from rlbus.events.episodes.writer import EpisodeWriter
 from rlbus.utils.trees import copy_arrays
+
+_ENDINGS = (key_of(EpisodeEnd), key_of(EpisodesEnded))
 
 
 class Inbox:
@@ -36,11 +47,10 @@ class Inbox:
         ordered = [replies[runner] for runner in runners]
         # Ray's arrays are read-only views, which would pin its store and must not outlive it.
         batches = [copy_arrays(reply.batch) for reply in ordered]
-        by_tick, last_to_end = defaultdict(list), {}
+        by_tick = defaultdict(list)
         for runner, reply in zip(runners, ordered, strict=True):
             for tick, note in zip(reply.ticks, reply.notes, strict=True):
                 by_tick[tick].append((runner, note))
-            last_to_end.update(dict.fromkeys(reply.endings, runner))
         totals = np.add.reduce([reply.progress for reply in ordered]).tolist()
         if self._pipeline is not None and not self._pipeline.is_view:
             self._pipeline.merge_statistics([reply.statistics for reply in ordered])
@@ -49,7 +59,9 @@ class Inbox:
             for tick in sorted(by_tick):
                 self._advance(totals[now], totals[tick])
                 now = tick
-                self._emit_step(by_tick[tick], last_to_end.get(tick, 0), classes)
+                # All before any is emitted: a bad one must not cut off an ending that says `more`.
+                notes = [(runner, unpack(one, "a runner's event")) for runner, one in by_tick[tick]]
+                self._emit_step(notes, classes)
         finally:
             self._advance(totals[now], totals[-1])
         for reply in ordered:
@@ -65,16 +77,14 @@ class Inbox:
     def _advance(self, before: list[int], after: list[int]) -> None:
         self._bus.clock.advance(after[0] - before[0], after[1] - before[1])
 
-    def _emit_step(
-        self, notes: list[tuple[int, bytes]], last_to_end: int, classes: Mapping[str, type[Event]]
-    ) -> None:
+    def _emit_step(self, notes: list[tuple[int, Note]], classes: Mapping[str, type[Event]]) -> None:
         """Emit what all runners noted on one step."""
-        for runner, packed in notes:
-            key, fields, update = unpack(packed, "a runner's event")
+        last_to_end = max((runner for runner, note in notes if note.key in _ENDINGS), default=0)
+        for runner, (key, fields, update) in notes:
             episode = None if update is None else self._updated(runner, update)
             if key is None:
                 continue
-            if key in ENDINGS and runner < last_to_end:
+            if key in _ENDINGS and runner < last_to_end:
                 fields["more"] = True
             self.emit(self._event(classes[key], fields, runner, episode))
 

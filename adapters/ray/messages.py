@@ -9,15 +9,7 @@ from typing import Any, NamedTuple, Self
 import ray.cloudpickle
 import ray.util
 
-from rlbus.events import (
-    Bus,
-    EpisodeEnd,
-    EpisodeEvent,
-    EpisodesEnded,
-    Event,
-    StepEvent,
-    event_classes,
-)
+from rlbus.events import Bus, EpisodeEvent, Event, StepEvent, event_classes
 
 Heard = dict[str, bool]
 """The event classes that the driver hears, each with whether it needs them built."""
@@ -74,7 +66,6 @@ class Reply(NamedTuple):
     statistics: dict[str, Any]
     notes: list[bytes]  # pickled apart: loaded all at once, they keep the garbage collector busy
     ticks: list[int]  # for each note, its row of `progress`
-    endings: list[int]  # the rows on which a note tells of an episode's end
     stop_reason: str | None
 
 
@@ -104,9 +95,6 @@ class Failure(NamedTuple):
 def key_of(cls: type[Event]) -> str:
     """Name an event class alike in every process."""
     return f"{cls.__module__}.{cls.__name__}"
-
-
-ENDINGS = (key_of(EpisodeEnd), key_of(EpisodesEnded))
 
 
 def classes_by_key() -> dict[str, type[Event]]:

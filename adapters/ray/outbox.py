@@ -6,7 +6,7 @@ from typing import Any
 from attrs import Factory, define, fields
 
 from rlbus.adapters.ray.edits import edits_since
-from rlbus.adapters.ray.messages import ENDINGS, Heard, Note, Update, key_of, pack
+from rlbus.adapters.ray.messages import Heard, Note, Update, key_of, pack
 from rlbus.events import (
     Bus,
     EnvAction,
@@ -51,7 +51,6 @@ class Outbox:
         self._heard: Heard = {}
         self._notes: list[bytes] = []
         self._times: list[int] = []
-        self._endings: list[int] = []
         self._open: dict[Episode, _Open] = {}
         self._subscriptions: list[Subscription] = []
         for cls in (*_LIFE, EpisodeStep):
@@ -78,24 +77,21 @@ class Outbox:
                 order = -math.inf if cls in (EpisodeStep, EpisodesEnded) else Priority.TRACK + 0.5
                 self._subscriptions.append(self._bus.subscribe(cls, self._note, order, "train"))
 
-    def take(self) -> tuple[list[bytes], list[int], list[int]]:
-        """Return the notes so far, the clock's steps at each, and its steps at each ending.
+    def take(self) -> tuple[list[bytes], list[int]]:
+        """Return the notes so far, each with the clock's steps at the time.
 
-        The last notes bring up to date the open episodes that the driver holds, or may abort.
+        The last ones bring up to date the open episodes that the driver holds, or may abort.
         """
         needs_aborts = self._heard.get(key_of(EpisodeAborted))
         for entry in self._open.values():
             if entry.is_known or needs_aborts:
                 self._post(Note(None, {}, self._update(entry, is_last=False)), "an episode")
-        taken = self._notes, self._times, self._endings
-        self._notes, self._times, self._endings = [], [], []
+        taken, self._notes, self._times = (self._notes, self._times), [], []
         return taken
 
     def _post(self, note: Note, name: str) -> None:
         self._notes.append(pack(note, f"a value in {name}, such as an info or a field,"))
         self._times.append(self._bus.clock.steps)
-        if note.key in ENDINGS:
-            self._endings.append(self._bus.clock.steps)
 
     @passive
     def _meet(self, event: EpisodeEvent) -> None:

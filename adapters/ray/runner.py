@@ -157,9 +157,9 @@ class RunnerActor:
         statistics = {} if pipeline is None else pipeline.collect_new_statistics()
         counts = np.array([before, *progress, self._counted])
         reason, bus.stop_reason = bus.stop_reason, None  # a request is passed on once
-        notes, times, endings = self._outbox.take()
-        ticks, ends = (counts[:, 0].searchsorted(steps).tolist() for steps in (times, endings))
-        return Reply(batch, counts, statistics, notes, ticks, ends, reason)
+        notes, times = self._outbox.take()
+        ticks = counts[:, 0].searchsorted(times).tolist()
+        return Reply(batch, counts, statistics, notes, ticks, reason)
 
     def _fail(self, error: Exception) -> Failure:
         """End the runner's own run as failed, so that its handlers can record why."""

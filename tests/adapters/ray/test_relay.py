@@ -399,3 +399,17 @@ def test_only_the_last_ending_of_a_step_says_that_no_more_follow(bus, cls):
         ending = [runner for runner, length in enumerate((2, 3, 4)) if step % length == 0]
         expected += [(3 * step, runner, runner != ending[-1] or None) for runner in ending]
     assert heard == expected
+
+
+def test_a_note_that_the_driver_cannot_load_leaves_no_step_half_told(bus):
+    heard = []
+    bus.subscribe(EpisodeEnd, lambda event: heard.append((bus.clock.steps, event.more)))
+    links = [Link(bus, partial(walks, 1, "SameStep", lengths=(2, 3))) for _ in range(2)]
+    replies = [link.worker.sample(link.order([EpisodeEnd]), None, 4) for link in links]
+    # The second runner's last ending names a class that the driver lacks.
+    notes = replies[1].notes
+    last = max(i for i, note in enumerate(notes) if pickle.loads(note).key == key_of(EpisodeEnd))
+    notes[last] = b"cthat_the_driver_lacks\nThing\n."
+    with pytest.raises(TypeError, match=r"cannot be loaded.*that_the_driver_lacks"):
+        Inbox(bus, None, [1, 1], 1).deliver(dict(enumerate(replies)))
+    assert heard == [(4, True), (4, None)]

@@ -3,37 +3,45 @@
 #   .venv-newest  the core and the report, with the newest releases; the demo runs here
 #   .venv-oldest  the core, with the lowest versions that pyproject.toml declares
 PYTHON ?= python3
-FOLDERS := utils kernels events connectors checkpoints traces adapters handlers cli
-PACKAGES := $(addprefix rlbus.,$(FOLDERS))
-EXTRAS := atari,mlflow,optuna,pettingzoo,ray,report,rllib,rsl-rl,sb3,tensorboard,torch,video,wandb
+FOLDERS := utils kernels events connectors checkpoints traces adapters handlers front cli
+EXTRAS := atari,import,jax,mlflow,optuna,pettingzoo,ray,report,rllib,rsl-rl,sb3,tensorboard,torch,trl,video,wandb
 # Only to collect the frameworks' tests takes seconds.
-FRAMEWORKS := examples $(addprefix adapters/,ray rllib rsl_rl sb3 torch)
+FRAMEWORKS := examples $(addprefix adapters/,jax ray rllib rsl_rl sb3 torch trl)
 CORE := -q -n 2 $(addprefix --ignore=tests/,$(FRAMEWORKS))
-QUICK := $(CORE) -m "not slow"
+QUICK := $(CORE) -m "not slow" --hypothesis-profile=brief
 # The networks are tiny, so more threads only wait for each other.
 export OPENBLAS_NUM_THREADS ?= 1
+export OMP_NUM_THREADS ?= 1
 RUN := runs/ppo_cartpole
 
-.PHONY: demo check test lint docs test-extras bench soak chromium
+.PHONY: demo check test installs doctests test-oldest-rsl-rl lint docs test-extras bench soak chromium
 .DELETE_ON_ERROR:
 .SECONDARY:
 
 demo: .venv-newest/.linked
-	rm -f $(RUN)/trace.jsonl
+	rm -rf $(RUN)
 	.venv-newest/bin/python examples/ppo_cartpole.py --out $(RUN)
-	.venv-newest/bin/rlbus summary $(RUN)/trace.jsonl
-	.venv-newest/bin/rlbus report $(RUN)/trace.jsonl -o $(RUN)/report.html
+	.venv-newest/bin/rlbus summary $(RUN)
+	.venv-newest/bin/rlbus report $(RUN) -o $(RUN)/report.html
 
 check: lint
 	.venv/bin/pytest $(CORE) -m "not slow and not thorough" --hypothesis-profile=brief
 
-# The slow tests run once. The quick ones also run on other versions and on the generic kernels.
-test: lint docs chromium .venv-newest/.linked .venv-oldest/.linked
-	.venv/bin/pytest -q --doctest-modules -o consider_namespace_packages=true --pyargs $(PACKAGES)
+# Every test runs once in full. The quick ones also run, with fewer examples, on the oldest versions,
+# and on the newest with the generic kernels. A file's tests share a process, and so their set-up.
+test: installs
+	$(MAKE) -j2 --output-sync lint docs doctests test-oldest-rsl-rl
 	.venv-oldest/bin/pytest $(QUICK)
-	RLBUS_KERNELS=compiled .venv-newest/bin/pytest $(QUICK)
-	RLBUS_KERNELS=generic .venv/bin/pytest $(QUICK)
-	.venv/bin/pytest -q -m "not extras"
+	RLBUS_KERNELS=generic .venv-newest/bin/pytest $(QUICK)
+	RLBUS_KERNELS=compiled .venv/bin/pytest -q -n 2 --dist loadfile -m "not extras"
+
+installs: chromium .venv/.linked .venv/oldest-rsl-rl/.installed .venv-newest/.linked .venv-oldest/.linked
+
+doctests: .venv/.linked
+	.venv/bin/pytest -q --doctest-modules --pyargs rlbus
+
+test-oldest-rsl-rl: .venv/.linked .venv/oldest-rsl-rl/.installed
+	PYTHONPATH=.venv/oldest-rsl-rl .venv/bin/pytest -q tests/adapters/rsl_rl
 
 docs: .venv/.linked
 	.venv/bin/sphinx-build -q -E --fail-on-warning -d build/doctrees docs build/site
@@ -42,7 +50,7 @@ docs: .venv/.linked
 lint: .venv/.linked
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
-	.venv/bin/mypy $(addprefix -p ,$(PACKAGES))
+	.venv/bin/mypy -p rlbus
 	.venv/bin/lint-imports --no-cache
 
 test-extras: .venv/.linked
@@ -67,6 +75,13 @@ chromium:
 .venv/.installed: pyproject.toml | .venv/bin/pip
 	.venv/bin/pip install -q torch==2.13.0
 	.venv/bin/pip install -q --group dev ".[$(EXTRAS)]"
+	touch $@
+
+# The lowest rsl_rl that its extra allows, in a folder that goes before the newest on the path.
+.venv/oldest-rsl-rl/.installed: .venv/.installed
+	rm -rf $(@D)
+	.venv/bin/pip install -q --no-deps --target $(@D) \
+		$$(sed -n 's/^rsl-rl = ."\(.*\)>=\(.*\)".$$/\1==\2/p' pyproject.toml)
 	touch $@
 
 .venv/.peers: .venv/.installed

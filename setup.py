@@ -1,4 +1,4 @@
-"""Each folder at the top installs as a subpackage of the namespace package `rlbus`."""
+"""`front/` installs as `rlbus`, and each other folder at the top as a subpackage of it."""
 
 import sys
 from pathlib import Path
@@ -8,7 +8,10 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 MARKERS = sorted(Path().glob("*/py.typed"))
-FOLDERS = [marker.parent for marker in MARKERS]
+FOLDERS = {
+    "rlbus" if marker.parent.name == "front" else f"rlbus.{marker.parent}": marker.parent
+    for marker in MARKERS
+}
 
 # Fused multiply-adds would make results depend on the processor. Without errno and traps, the
 # compiler can use vectors for square roots and comparisons, and no value changes.
@@ -36,11 +39,11 @@ class BuildWhatBuilds(build_ext):
 
 setup(
     packages=[
-        ".".join(("rlbus", *init.parent.parts))
-        for folder in FOLDERS
+        ".".join((package, *init.parent.parts[1:]))
+        for package, folder in FOLDERS.items()
         for init in sorted(folder.rglob("__init__.py"))
     ],
-    package_dir={f"rlbus.{folder}": str(folder) for folder in FOLDERS},
+    package_dir={package: str(folder) for package, folder in FOLDERS.items()},
     ext_modules=[KERNELS],
     cmdclass={"build_ext": BuildWhatBuilds},
 )

@@ -1,8 +1,8 @@
-"""One live environment's place on the bus. The adapters' wrappers are built on it."""
+"""One live environment's place on the bus. `Stream` and a game's wrapper are built on it."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
 
 from rlbus.connectors import Pipeline
 from rlbus.connectors.state.verdicts import Verdicts
@@ -10,14 +10,6 @@ from rlbus.events import Bus, EnvAction, EnvironmentCreated, EnvStep, EpisodeTra
 from rlbus.utils.checks import check_instance
 from rlbus.utils.trees import copy_arrays
 from rlbus.utils.types import Spaces, State, Tree
-
-
-class Actions(NamedTuple):
-    """A batch of actions. The last two are for its `EnvStep`, and nobody else holds them."""
-
-    for_env: Tree
-    action: Tree
-    policy_action: Tree
 
 
 class ClosedOnExit:
@@ -30,13 +22,23 @@ class ClosedOnExit:
         self.close()
 
 
+@contextmanager
+def closed_on_error(opened: Any) -> Iterator[None]:
+    """Give a block for the rest of a wrapper's set-up, which frees the source if it fails."""
+    try:
+        yield
+    except BaseException:
+        opened.close()
+        raise
+
+
 class Feed(StreamHandler):
     """Adds a tracker and the pipeline for one source, and announces the environment.
 
     The spaces that it is given are one slot's, or dicts of them by agent, and the ones it has
-    afterwards are the policy's. `memory` is for the wrapper's own per-slot values, which a
-    checkpoint restores along with the open episodes. A callback on `leaving` runs before those
-    are aborted, whoever closes it.
+    afterwards are the policy's. `remember` gives its owner's per-slot values, and `recall` takes
+    them back when a checkpoint restores the open episodes. A callback on `leaving` runs before
+    those are aborted, whoever closes it.
     """
 
     def __init__(
@@ -50,14 +52,15 @@ class Feed(StreamHandler):
         num_envs: int,
         source: str,
         history: int | None,
-        memory: Mapping[str, Any] | None = None,
+        remember: Callable[[], State],
+        recall: Callable[[State], None],
     ) -> None:
         self.bus = check_instance("bus", bus, Bus)
         if pipeline is not None and not isinstance(pipeline, Pipeline):
             raise TypeError(f"expected a Pipeline, as in Pipeline([...]), found {pipeline!r}")
         self.num_envs = num_envs
         self.pipeline = pipeline
-        self.memory = dict(memory or {})
+        self._remember, self._recall = remember, recall
         self._keeps_tensors = pipeline is not None and pipeline.keep_tensors
         self._verdicts = Verdicts()
         self.tracker = EpisodeTracker(history, env=env, copies=False)  # the wrappers make them
@@ -79,11 +82,16 @@ class Feed(StreamHandler):
         self.observation_space = created.policy_observation_space
         self.action_space = created.policy_action_space
 
+    def expect_tensors(self) -> None:
+        """Let the pipelines leave the observations on their device, if they can."""
+        for pipeline in attached_pipelines(self.bus, self.source):
+            pipeline.expect_tensors()
+            self._keeps_tensors |= pipeline.keep_tensors
+
     def act(
         self, action: Tree, extras: Any = None, slots: Any = None, agent_ids: Any = None
     ) -> Tree:
         """Emit a batch of the policy's actions, and return what the environment should get."""
-        self.check_open()
         idle = self.pipeline is not None and not self.pipeline.transforms_actions
         if self.bus.count_handlers(EnvAction, self.source) <= idle:  # nobody would notice
             return action
@@ -92,10 +100,13 @@ class Feed(StreamHandler):
         )
         return self.bus.emit(event).action
 
-    def choose(self, action: Tree, extras: Any = None, slots: Any = None) -> Actions:
+    def choose(
+        self, action: Tree, extras: Any = None, slots: Any = None
+    ) -> tuple[Tree, Tree, Tree]:
         """Do `act` on a copy, since an environment may edit its actions in place.
 
-        Follow it with `emit`, which reads the checks of actions that lie on a device.
+        It returns the environment's actions, and then the `action` and `policy_action` of the
+        step, which nobody else holds. Follow it with `emit`, which reads the checks on a device.
         """
         chosen = copy_arrays(action)
         if self._keeps_tensors:
@@ -103,13 +114,15 @@ class Feed(StreamHandler):
                 sent = self.act(chosen, extras, slots)
         else:
             sent = self.act(chosen, extras, slots)
-        return Actions(action if sent is chosen else copy_arrays(sent), sent, chosen)
+        return action if sent is chosen else copy_arrays(sent), sent, chosen
 
     def emit(self, step: EnvStep, start: EnvStep | None = None) -> None:
         """Emit a step, and then the first observations of any slots that it ended."""
         if self._keeps_tensors:  # on a device, all the checks of one step share a transfer
             with self._verdicts.gathering():
                 self._emit(step, start)
+        elif start is None:
+            self.bus.emit(step)
         else:
             self._emit(step, start)
 
@@ -130,18 +143,18 @@ class Feed(StreamHandler):
         self.leaving.close()
 
     def state_dict(self) -> State:
-        return {"slots": {"num_envs": self.num_envs, "memory": copy_arrays(self.memory)}}
+        return {"slots": {"num_envs": self.num_envs, "memory": copy_arrays(self._remember())}}
 
     def load_state_dict(self, state: Mapping[str, Any], *, slots: bool = True) -> None:
         if not slots:
             return
         saved = state["slots"]
-        if saved["num_envs"] != self.num_envs or saved["memory"].keys() != self.memory.keys():
+        if saved["num_envs"] != self.num_envs or saved["memory"].keys() != self._remember().keys():
             raise ValueError(
                 f"source {self.source!r}: expected the per-slot state of {self.num_envs} "
                 f"environments of this kind, found that of {saved['num_envs']}"
             )
-        self.memory.update(copy_arrays(dict(saved["memory"])))
+        self._recall(copy_arrays(dict(saved["memory"])))
 
 
 def attached_pipelines(bus: Bus, source: str) -> list[Pipeline]:

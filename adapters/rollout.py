@@ -63,6 +63,11 @@ class Rollout:
             self._heard.clear()
             env.step(action, extras)
             step = self._heard[0]  # same-step autoreset follows the transition with a second event
+            if step.repeated is not None and (step.repeated & ~step.terminated).any():
+                raise RuntimeError(
+                    "an episode was truncated and the environment gave no last observation, so "
+                    "the batch's next_obs is unknown; have it put that in info['final_obs']"
+                )
             others = _kept((step.reward, step.terminated, step.truncated, step.first))
             rows.append((obs, copy_arrays(step.policy_action), step.obs, others))
             progress.append((clock.steps, clock.episodes))

@@ -115,7 +115,7 @@ def measure():
         ("added handlers", on_a_bus(adding), 300),
     ):
         usual = f"10 x {size}"
-        times = alternate({"rlbus": make(10 * size), usual: make(size)}, calls=2, rounds=7)
+        times = alternate({"rlbus": make(10 * size), usual: make(size)}, calls=1, rounds=7)
         times[usual] = [10 * time for time in times[usual]]
         yield from rows(f"Time for {10 * size} {name}", times, {})
         peaks = {

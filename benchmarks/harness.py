@@ -24,7 +24,7 @@ class Row:
 
     @property
     def holds(self):
-        return self.target is None or self.ratio >= self.target
+        return self.target is None or bool(self.ratio >= self.target)
 
 
 def timed(fn, calls):

@@ -30,7 +30,7 @@ def probe(modules):
 
 
 def measure():
-    rounds = [{name: probe(modules) for name, modules in MODULES.items()} for _ in range(6)]
+    rounds = [{name: probe(modules) for name, modules in MODULES.items()} for _ in range(4)]
     peers = list(MODULES)[1:3]
     for index, (work, unit, target) in enumerate((("time", "s", 5), ("memory", "MB", 4))):
         # The first round only fills the disk cache and compiles the bytecode.

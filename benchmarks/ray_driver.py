@@ -8,11 +8,11 @@ emitting the events. It leaves out Ray's own calls and the network, and starts n
 """
 
 import argparse
+import itertools
 import pickle
 import statistics
 import tempfile
 import time
-import warnings
 from functools import partial
 from pathlib import Path
 
@@ -113,7 +113,13 @@ if __name__ == "__main__":
     print("|---|---|---|---|---|---|")
     measure("`Metrics`", None, args.repeats)
     with tempfile.TemporaryDirectory() as folder:
-        warnings.filterwarnings("ignore", "Trace spends")  # its advice is the row before
-        for name, episodes in (("a batched `Trace`", "batched"), ("`Trace`", "each")):
-            make_trace = partial(Trace, Path(folder, f"{episodes}.jsonl"), episodes=episodes)
-            measure(f"`Metrics` and {name}", make_trace, args.repeats)
+        paths = (Path(folder, f"{number}.jsonl") for number in itertools.count())
+
+        def make_trace(episodes):
+            return Trace(next(paths), episodes=episodes)
+
+        for name, episodes in (
+            ("a batched `Trace`", "batched"),
+            ("a `Trace` of each episode", "each"),
+        ):
+            measure(f"`Metrics` and {name}", partial(make_trace, episodes), args.repeats)

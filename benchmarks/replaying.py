@@ -22,15 +22,19 @@ def compare(space, size, members):
     paid = rng.normal(size=(lookback + 1, size))
     windows, rewards = steps.swapaxes(0, 1).copy(), paid.T.copy()
     pipeline(EnvStep.start(steps[0])), pipeline(EnvStep(obs=steps[1], reward=paid[0]))
-    view = pipeline.frozen()
+    view, first = pipeline.frozen(), rng.random((lookback + 2, size)) < 0.02
+    first[0] = True
+    starts, paid = first.T.copy(), paid * ~first[1:]
 
     def batch():
-        return pipeline.replay_batch(windows, None, rewards, lookback=lookback).obs[:, -1]
+        return pipeline.replay_batch(windows, None, rewards, first=starts, lookback=lookback).obs[
+            :, -1
+        ]
 
     def stepwise():
         view(EnvStep.start(steps[0]))
-        for obs, reward in zip(steps[1:], paid, strict=True):
-            event = view(EnvStep(obs=obs, reward=reward))
+        for obs, reward, begins in zip(steps[1:], paid, first[1:], strict=True):
+            event = view(EnvStep(obs=obs, reward=reward, first=begins))
         return event.obs
 
     np.testing.assert_allclose(batch(), stepwise())
@@ -39,4 +43,5 @@ def compare(space, size, members):
 
 def measure():
     for work, case in CASES.items():
-        yield from rows(f"Replay {case[1]} windows, {work}", compare(*case), {"steps": 0.5})
+        target = 1.0 if work == "filter and 4 frames" else 0.5
+        yield from rows(f"Replay {case[1]} windows, {work}", compare(*case), {"steps": target})

@@ -10,6 +10,7 @@ import json
 import os
 import platform
 import sys
+import time
 from importlib.metadata import version
 from pathlib import Path
 
@@ -17,9 +18,10 @@ from loopback import stay_on_loopback
 from rich.console import Console
 from rich.table import Table
 
-SUBJECTS = ("emitting", "transforming", "tracking", "replaying", "tracing", "importing", "growth")
+SUBJECTS = ("handler_overhead", "tracking", "summing", "restoring", "tables", "replaying")
+SUBJECTS += ("transforming", "scanning", "emitting", "tracing", "importing", "growth")
 PACKAGES = "numpy gymnasium blinker pyee psygnal pluggy pytorch-ignite ray stable-baselines3"
-PACKAGES += " rsl-rl-lib torch"
+PACKAGES += " rsl-rl-lib torch jax"
 
 
 def table(rows):
@@ -50,8 +52,10 @@ def main():
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
     rows = []
     for subject in args.subjects or SUBJECTS:
-        print(f"Measuring {subject}", file=sys.stderr)
+        print(f"Measuring {subject}", end="", file=sys.stderr, flush=True)
+        began = time.perf_counter()
         rows += importlib.import_module(subject).measure()
+        print(f": {time.perf_counter() - began:.0f} s", file=sys.stderr)
     Console(width=150).print(table(rows))
     machine = {"python": platform.python_version(), "cores": os.cpu_count()}
     machine |= {name: version(name) for name in PACKAGES.split()}

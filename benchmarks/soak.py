@@ -1,4 +1,4 @@
-"""Ten million steps with every stock handler, while threads subscribe and cancel.
+"""Ten million steps with the stock handlers, while threads subscribe and cancel.
 
 python benchmarks/soak.py [--steps 10000000]
 
@@ -25,11 +25,20 @@ import numpy as np
 from rlbus import connectors as c
 from rlbus import handlers as h
 from rlbus.adapters.gymnasium import wrap
-from rlbus.events import Bus, EnvStep, EpisodeEnd, EpisodeEvent, Event, SampleStart, TrainResult
-from rlbus.traces import read_trace
+from rlbus.events import (
+    Bus,
+    EnvStep,
+    EpisodeEnd,
+    EpisodeEvent,
+    Event,
+    SampleStart,
+    TrainResult,
+    rollout,
+)
+from rlbus.traces import read_rollouts, read_trace
 from rlbus.utils import LinearSchedule
 
-SLOTS, ROUND, THREADS = 64, 256, 3
+SLOTS, ROUND, THREADS, GROUP = 64, 256, 3, 16
 MAX_GROWTH_MB = 5
 
 
@@ -50,11 +59,11 @@ class Counted(gym.vector.VectorWrapper):
         return result
 
     def step(self, actions):
-        obs, reward, terminated, truncated, _ = result = self.env.step(actions)
+        obs, reward, terminated, truncated, _ = self.env.step(actions)
         self.note(obs)
         self.steps += int(reward.sum())
         self.episodes += int((terminated | truncated).sum())
-        return result
+        return obs, reward, terminated, truncated, {"paid": reward}
 
 
 def add_stock_handlers(bus, pipeline, folder, steps, background):
@@ -63,6 +72,9 @@ def add_stock_handlers(bus, pipeline, folder, steps, background):
 
     for handler in (
         h.Trace(folder / "trace.jsonl"),
+        h.Heartbeat(folder),
+        h.Provenance(),
+        h.FromInfo("paid"),
         h.FlightRecorder(folder / "flight.jsonl"),
         h.TensorBoard(folder / "tensorboard"),
         h.Progress(steps),
@@ -93,7 +105,16 @@ def resident_mb():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
-def train(bus, envs, pipeline):
+def talk(bus, group):
+    """Play one group of rollouts, of which every other one is right."""
+    for number in range(GROUP):
+        with rollout(bus, task=f"task {group}", group=group) as one:
+            one.messages.append("an answer")
+            one.tokens, one.scores["correct"] = 10, number % 2
+    bus.emit(TrainResult())
+
+
+def train(bus, envs, pipeline, chat):
     """Return the resident memory after each round."""
     rng, memory = np.random.default_rng(0), []
     with bus.run("soak"), wrap(envs, bus, pipeline) as wrapped:
@@ -103,6 +124,7 @@ def train(bus, envs, pipeline):
             for actions in rng.integers(0, 2, (ROUND, SLOTS)):
                 wrapped.step(actions)
             bus.emit(TrainResult(result={"loss": rng.random()}))
+            talk(chat, len(memory))
             memory.append(resident_mb())
     return memory
 
@@ -115,6 +137,9 @@ def read_back(path):
         if line["source"] == "train" and line["event"] in ("episode_end", "episode_aborted"):
             counts["length"] += line["data"]["episode"]["length"]
             counts["return"] += line["data"]["episode"]["return"]
+        if line["source"] == "train" and line["event"] == "episode_end":
+            episode = line["data"]["episode"]
+            counts["summed"] += episode["custom_data"]["paid"] == episode["length"]
     return counts
 
 
@@ -126,7 +151,10 @@ def main():
     envs, done = Counted(gym.make_vec("CartPole-v1", SLOTS)), threading.Event()
     background, tally = Counter(), [0] * THREADS
     with tempfile.TemporaryDirectory() as folder:
-        with Bus() as bus:
+        transcripts = Path(folder, "rollouts.jsonl")
+        with Bus() as bus, Bus() as chat:  # rollouts would move the clock that is checked
+            chat.add(h.MultiCallback([h.Metrics, h.Groups]))
+            chat.add(h.Transcripts(transcripts))
             add_stock_handlers(bus, pipeline, Path(folder), steps, background)
             threads = [
                 threading.Thread(target=churn, args=(bus, seed, done, tally))
@@ -135,13 +163,14 @@ def main():
             for thread in threads:
                 thread.start()
             try:
-                memory = train(bus, envs, pipeline)
+                memory = train(bus, envs, pipeline, chat)
             finally:
                 alive = sum(thread.is_alive() for thread in threads)
                 done.set()
                 for thread in threads:
                     thread.join()
         traced = read_back(Path(folder, "trace.jsonl"))
+        correct = sum(one["return"] for one in read_rollouts(transcripts))
 
     mean = envs.sums[0] / envs.rows
     var = (envs.sums[1] - envs.rows * mean * mean) / (envs.rows - 1)
@@ -152,6 +181,8 @@ def main():
         "traced episodes": (traced["train", "episode_end"], envs.episodes),
         "traced lengths": (traced["length"], envs.steps),
         "traced returns": (traced["return"], envs.steps),
+        "episodes that FromInfo summed right": (traced["summed"], envs.episodes),
+        "correct rollouts": (correct, len(memory) * GROUP // 2),
         "traced results of the threads": (traced["churn", "train_result"], sum(tally)),
         "trace lines out of order": (traced["out of order"], 0),
         "episodes heard in the background": (background["episodes"], envs.episodes),

@@ -1,7 +1,9 @@
 """What episode tracking and normalising add to a step of a simulator."""
 
+import io
 import itertools
 import tempfile
+from contextlib import redirect_stderr
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,11 +15,12 @@ from harness import alternate, rows
 from rsl_rl.modules import EmpiricalNormalization
 from rsl_rl.utils.logger import Logger
 
+import rlbus
 from rlbus.adapters import Stream
 from rlbus.adapters.gymnasium import wrap
 from rlbus.connectors import MeanStdFilter, Pipeline
 from rlbus.events import Bus, EpisodeEnd
-from rlbus.handlers import Metrics, Trace
+from rlbus.handlers import Checkpoint, Metrics, Trace
 
 
 def stepper(envs, actions):
@@ -45,7 +48,7 @@ def added_cost(slots, calls, *handlers):
         for _ in range(100):
             mine, other, _ = (step()[0] for step in sides.values())
         np.testing.assert_allclose(mine, other.clip(-10, 10), atol=0.01)  # gymnasium does not clip
-        times = alternate(sides, calls, rounds=201)  # a difference of two times is noisy
+        times = alternate(sides, calls, rounds=101)  # a difference of two times is noisy
     assert bus.clock.episodes == len(recorder.return_queue)
     assert returns == ([] if handlers else list(recorder.return_queue))
     base = times.pop("bare")
@@ -90,16 +93,45 @@ def on_tensors(slots=4096, width=64):
     return alternate({"rlbus": ours, "rsl_rl": theirs})
 
 
+def old_episodes(folder, slots=4096, age=900):
+    """Time a checkpoint of `rlbus.run`, and 100 steps of CartPoles whose episodes never end."""
+    envs = gym.make_vec("CartPole-v1", slots, max_episode_steps=10**9)
+    envs.unwrapped.x_threshold = envs.unwrapped.theta_threshold_radians = np.inf
+    actions = np.random.default_rng(0).integers(0, 2, (257, slots))
+    with redirect_stderr(io.StringIO()), rlbus.run(folder) as bus:
+        checkpoint = next(one for one in bus.handlers if isinstance(one, Checkpoint))
+        step = stepper(wrap(envs, bus, Pipeline([MeanStdFilter()])), actions)
+
+        def steps(count=100):
+            for _ in range(count):
+                step()
+
+        steps(age)
+        times = alternate({"rlbus": checkpoint.save, "100 steps": steps}, calls=1, rounds=7)
+    assert bus.clock.episodes == 0
+    return times
+
+
 def measure():
     with tempfile.TemporaryDirectory() as folder:
-        trace = Trace(Path(folder, "trace.jsonl"), episodes="batched")
-        for work, share, arguments in (
-            ("16 CartPoles, EpisodeEnd heard", 0.6, (16, 200)),
-            ("4096 CartPoles, Metrics", 0.8, (4096, 30, Metrics())),
-            ("4096 CartPoles, Metrics and a batched Trace", 2, (4096, 30, Metrics(), trace)),
-            ("4096 CartPoles, EpisodeEnd heard", None, (4096, 30)),
+        few, batched, many = (Path(folder, f"{name}.jsonl") for name in ("few", "batched", "many"))
+        for slots, work, share, handlers in (
+            (16, "EpisodeEnd heard", 0.5, ()),
+            (16, "Metrics", None, (Metrics(),)),
+            (16, "Metrics and Trace", 1, (Metrics(), Trace(few))),
+            (
+                16,
+                "Metrics and a batched Trace",
+                None,
+                (Metrics(), Trace(batched, episodes="batched")),
+            ),
+            (4096, "EpisodeEnd heard", None, ()),
+            (4096, "Metrics", 0.6, (Metrics(),)),
+            (4096, "Metrics and Trace", 1, (Metrics(), Trace(many))),
         ):
-            yield from rows(
-                f"Added to {work}", added_cost(*arguments), {"gymnasium": share and 1 / share}
-            )
+            samples = added_cost(slots, 100 if slots == 16 else 20, *handlers)
+            targets = {"gymnasium": share and 1 / share}
+            yield from rows(f"Added to {slots} CartPoles, {work}", samples, targets)
+        samples = old_episodes(Path(folder, "run"))
+        yield from rows("Checkpoint, 4096 episodes 900 steps old", samples, {"100 steps": 1})
     yield from rows("Stream, filter and Metrics, 4096 x 64 tensors", on_tensors(), {"rsl_rl": 1.5})

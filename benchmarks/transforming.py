@@ -21,10 +21,10 @@ SMALL, WIDE = Box(-np.inf, np.inf, (17,)), Box(-np.inf, np.inf, (64,))
 # The work, its slots and space, and whether it is normalised. Then the targets: against
 # Stable-Baselines3, against RLlib, and against Stable-Baselines3 with the generic kernels.
 CASES = [
-    ("Normalise and stack 4, 1 x 17 floats", 1, SMALL, True, 8, 2.5, 1.5),
-    ("Normalise and stack 4, 16 x 17 floats", 16, SMALL, True, 8, 2.5, 1.5),
-    ("Normalise and stack 4, 256 x 17 floats", 256, SMALL, True, 8, 2.5, 1.5),
-    ("Normalise and stack 4, 4096 x 64 floats", 4096, WIDE, True, 4, 1, None),
+    ("Normalise and stack 4, 1 x 17 floats", 1, SMALL, True, 10, 2.5, 1.5),
+    ("Normalise and stack 4, 16 x 17 floats", 16, SMALL, True, 10, 2.5, 1.5),
+    ("Normalise and stack 4, 256 x 17 floats", 256, SMALL, True, 10, 2.5, 1.5),
+    ("Normalise and stack 4, 4096 x 64 floats", 4096, WIDE, True, 5, 1, None),
     ("Stack 4, 16 x 84x84 bytes", 16, Box(0, 255, (84, 84, 1), np.uint8), False, 14, 4, None),
 ]
 

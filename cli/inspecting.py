@@ -12,6 +12,7 @@ from rlbus.cli.text import date
 from rlbus.connectors import Pipeline, registry
 from rlbus.connectors.pipeline import saving
 from rlbus.connectors.spaces.derived import brief, space_from_data
+from rlbus.traces.format.reading import SEE_IMPORT
 from rlbus.utils.text import number
 from rlbus.utils.trees import is_container, is_mapping, leaves_with_paths
 
@@ -29,7 +30,10 @@ def describe(path: Path) -> list[str]:
         return list(_outline(found, ""))
     if path.name.endswith((".jsonl", ".jsonl.gz")):
         raise ValueError(f"{path} is named as a trace; rlbus summary and rlbus show read those")
-    data = saving.read(path)
+    try:
+        data = saving.read(path)
+    except ValueError as error:
+        raise ValueError(f"{error}; {SEE_IMPORT}" if path.is_file() else error) from None
     if unknown := _unregistered(data):
         try:
             return [*_as_written(data), f"to load it, first register {', '.join(unknown)}"]

@@ -10,27 +10,29 @@ from pathlib import Path
 
 import click
 
-from rlbus import kernels
+from rlbus import __version__, kernels
 from rlbus.cli.compare import compare
+from rlbus.cli.importing import import_command
+from rlbus.cli.jobs import save, status, stop
+from rlbus.cli.plot import plot
 from rlbus.cli.report.command import report
+from rlbus.cli.rollouts import rollouts
 from rlbus.cli.shared import (
     PATH,
     check_output,
-    echo_json,
     examples,
-    json_option,
     output_option,
     progress_bar,
-    runs_of,
     say,
     skip_bad_option,
     traces_argument,
 )
-from rlbus.cli.text import NAMELESS, summary_rows, timeline_row
+from rlbus.cli.summary import summary
+from rlbus.cli.text import timeline_row
 from rlbus.traces.analysis.export import write_csv, write_perfetto
 from rlbus.traces.analysis.runs import runs_in
-from rlbus.traces.analysis.summary import summarise
-from rlbus.traces.analysis.tables import TABLES, Table
+from rlbus.traces.analysis.scores import Scoring
+from rlbus.traces.analysis.tables import TABLES, Table, run_rows
 from rlbus.traces.format.finding import find_traces
 from rlbus.traces.format.reading import Line, Reader, TraceError, TraceWarning
 from rlbus.utils.files import replacing
@@ -50,45 +52,19 @@ _COLOURS = {
 @click.group(
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog=examples(
+        "status runs",
         "summary runs/ppo.jsonl",
         "show runs/ppo.jsonl --event train_result --follow",
         "compare runs",
         "report runs -o report.html",
     ),
 )
-@click.version_option(
-    package_name="rlbus", message=f"rlbus %(version)s\nkernels: {kernels.describe()}"
-)
+@click.version_option(__version__, message=f"rlbus %(version)s\nkernels: {kernels.describe()}")
 def rlbus() -> None:
     """Look into the traces, pipelines and checkpoints of reinforcement-learning runs.
 
     A trace is given as a file, a folder to search, or - for standard input.
     """
-
-
-@rlbus.command(epilog=examples("summary runs/ppo.jsonl", "summary runs --json"))
-@traces_argument
-@json_option
-@skip_bad_option
-def summary(traces: tuple[str, ...], as_json: bool, skip_bad: bool) -> None:
-    """Tell what happened in each run."""
-    summaries = [
-        {
-            "file": run.trace,
-            "index": run.index,
-            **summarise(run),
-            "skipped_lines": run.reader.skipped,
-        }
-        for run in runs_of(traces, skip_bad)
-    ]
-    if as_json:
-        echo_json(summaries)
-        return
-    for position, one in enumerate(summaries):
-        name = click.style(printable(one["run"] or NAMELESS), bold=True)
-        click.echo("\n" * bool(position) + f"{name}  {printable(one['file'])}, run {one['index']}")
-        for label, text in summary_rows(one):
-            click.echo(f"  {click.style(f'{label:<13}', dim=True)}  {printable(text)}")
 
 
 @rlbus.command(
@@ -157,8 +133,15 @@ def _show(
                 say(f"warning: no {kind} {name!r}; the trace has {', '.join(sorted(found)[:40])}")
 
 
+rlbus.add_command(status)
+rlbus.add_command(stop)
+rlbus.add_command(save)
+rlbus.add_command(summary)
 rlbus.add_command(compare)
+rlbus.add_command(plot)
 rlbus.add_command(report)
+rlbus.add_command(rollouts)
+rlbus.add_command(import_command)
 
 
 @rlbus.command(
@@ -185,14 +168,18 @@ def export(
     """Write a table for pandas, or spans for Perfetto."""
     if to != "csv" and (table or source):
         raise click.UsageError("--table and --source go with --to csv")
+    if table == "runs" and source:
+        raise click.UsageError("--source does not go with --table runs")
     check_output(output)
     readers = find_traces(traces, skip_bad=skip_bad)
     for reader in readers:
         reader.keep()
     with progress_bar(readers):
-        runs = runs_in(readers)
+        runs = runs_in(readers, results=table == "runs" and Scoring().keys)
         with replacing(output) as file:
-            if to == "csv":
+            if table == "runs":
+                wrote = f"{write_csv(file, run_rows(runs, Scoring())):,} row(s)"
+            elif to == "csv":
                 rows = write_csv(file, Table(runs, table or "episodes", source or "train"))
                 wrote = f"{rows:,} row(s)"
             else:

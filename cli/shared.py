@@ -13,9 +13,11 @@ import orjson
 from rich.console import Console
 from rich.progress import Progress
 
+from rlbus.traces.analysis.legs import Wanted
 from rlbus.traces.analysis.runs import Run, runs_in
 from rlbus.traces.format.finding import find_traces, first_line
 from rlbus.traces.format.reading import Reader, TraceError
+from rlbus.traces.transcripts.format import is_transcripts
 from rlbus.utils.text import printable
 from rlbus.utils.trees import is_container, map_leaves
 
@@ -46,7 +48,7 @@ def examples(*commands: str) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  rlbus {command}" for command in commands)
 
 
-def runs_of(paths: Iterable[str], skip_bad: bool, *, results: bool = False) -> list[Run]:
+def runs_of(paths: Iterable[str], skip_bad: bool, *, results: Wanted = False) -> list[Run]:
     """Read the runs of files, folders, patterns and `-`."""
     readers = find_traces(paths, skip_bad=skip_bad)
     with progress_bar(readers):
@@ -77,6 +79,8 @@ def check_output(output: Path) -> None:
     """Refuse to replace a trace, as `-o runs/*.jsonl` would."""
     if output.exists() and not output.is_file():
         raise click.ClickException(f"{output} is a folder or a device; give -o a file's name")
+    if is_transcripts(output):
+        raise click.ClickException(f"{output} holds rollouts, and would be overwritten")
     try:
         first_line(output)
     except TraceError:

@@ -5,10 +5,11 @@ from rlbus.connectors.checking import check_connector
 from rlbus.connectors.errors import ConnectorError
 from rlbus.connectors.pipeline.per_agent import PerAgent
 from rlbus.connectors.pipeline.pipeline import Pipeline
+from rlbus.connectors.pipeline.pooling import synchronize
 from rlbus.connectors.policy_output import PolicyOutput
+from rlbus.connectors.pure.form import PureCall, PureForm
 from rlbus.connectors.registry import get_connector, register_connector
 from rlbus.connectors.state.history import History
-from rlbus.connectors.state.pooling import synchronize
 from rlbus.connectors.state.statistics import RunningStats
 from rlbus.connectors.stock.actions import (
     ClipActions,
@@ -50,6 +51,8 @@ __all__ = [
     "Pipeline",
     "PolicyOutput",
     "PrevActionsPrevRewards",
+    "PureCall",
+    "PureForm",
     "ReturnsToGo",
     "RunningStats",
     "SplitSequences",

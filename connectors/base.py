@@ -1,9 +1,10 @@
 """The one protocol that every connector follows."""
 
 import copy
+import functools
 import inspect
-import warnings
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 from rlbus.connectors.errors import ConnectorError
@@ -11,18 +12,23 @@ from rlbus.connectors.state.history import History
 from rlbus.connectors.state.parts import find_parts
 from rlbus.connectors.state.statistics import Moments, RunningStats
 from rlbus.events import Bus, EnvAction, EnvStep, PostprocessTrajectory
-from rlbus.utils.types import Space, State
+from rlbus.utils.testing import difference
+from rlbus.utils.types import Space, State, Tree
 
 HOOKS = ("on_env_step", "on_env_action", "on_postprocess_trajectory")
+
+# By id, and outside the connectors: a user's may be unhashable, or be copied with all that it has.
+_HOLDERS: dict[int, weakref.WeakSet[Any]] = {}
 
 
 class Connector:
     """Transforms steps, actions or trajectories. Override only what you need.
 
     A hook assigns new arrays to the event's fields; it never writes into the ones it was given.
-    Keep per-slot values in a `History` and statistics in a `RunningStats`, as attributes or inside
-    containers, and the rest is done for you. Other state goes through `state_dict`, with whatever
-    is per slot under the key `"slots"`.
+    Keep per-slot values in a `History` that `setup` makes, and statistics in a `RunningStats`, as
+    attributes or at any depth inside them, and the rest is done for you. Other state goes through
+    `state_dict`, with whatever is per slot under the key `"slots"`. Views catch up with that at
+    each reset.
     """
 
     observation_space: Any = None
@@ -36,10 +42,14 @@ class Connector:
     needs_spaces: ClassVar[bool] = True
     """False lets it run before `setup`, and among agents whose spaces differ."""
     binding_settings: ClassVar[tuple[str, ...]] = ()
-    """The attributes that decide what its own statistics, or a later connector's, are of.
+    """Attributes that a saved state must agree with, as it must with all of `config()`.
 
-    A saved state is refused if it was made with other values of these.
+    A list among them counts as a set of keys, in any order.
     """
+    changed_settings: frozenset[str] = frozenset()
+    """The settings that were assigned after a pipeline set it up. Its state holds their values."""
+    learns_from_rewards: ClassVar[bool] = False
+    """Whether its statistics are of rewards, so that `fit` without any leaves them alone."""
 
     _keep_tensors = False
     _training = True
@@ -91,6 +101,23 @@ class Connector:
     def on_postprocess_trajectory(self, event: PostprocessTrajectory) -> None:
         """Add columns to `event.postprocessed_batch`."""
 
+    def to_policy_actions(self, actions: Tree) -> Tree:
+        """Undo `on_env_action`: return the batch that it would turn into these actions.
+
+        Raises:
+            ConnectorError: It hears actions, and its class does not override this.
+        """
+        if self.hears("on_env_action"):
+            raise ConnectorError(
+                f"{self.name} has no inverse, so the policy's actions cannot be told from the "
+                "environment's; give it a method to_policy_actions(actions)"
+            )
+        return actions
+
+    def pure_form(self) -> Any:
+        """Return it as a `PureForm`, for `to_module` and `functional`, or `None` if it has none."""
+        return None
+
     def hears(self, hook: str) -> bool:
         """Tell whether a pipeline must call this hook: by default, if the class overrides it."""
         return getattr(type(self), hook) is not getattr(Connector, hook)
@@ -129,26 +156,40 @@ class Connector:
         """Take back what `state_dict` gave.
 
         Raises:
-            ConnectorError: Its statistics or its history are of another shape.
+            ConnectorError: It has other statistics or histories, or those of another shape.
         """
-        for name, stats in find_parts(self, RunningStats).items():
-            if (saved := self._saved(state, "statistics", name)) is not None:
-                check_width(self, stats, Moments.from_data(saved, self.name))
-                stats.load_state_dict(saved, self.name)
+        statistics, saved = find_parts(self, RunningStats), state.get("statistics", {})
+        for name in saved.keys() - statistics.keys():
+            # One object was saved under each of its names, by older versions.
+            if all(difference(saved[name], saved.get(other)) for other in statistics):
+                raise ConnectorError(f"{self.name}: the state has {name}, and this has none")
+        for name, stats in statistics.items():
+            part = self._saved(saved, name)
+            check_width(self, stats, Moments.from_data(part, self.name))
+            stats.load_state_dict(part, self.name)
         for name, history in find_parts(self, History).items():
-            if (saved := self._saved(state, "slots", name)) is not None:
-                history.load_state_dict(saved)
+            history.load_state_dict(self._saved(state.get("slots", {}), name))
 
     def attach(self, bus: Bus) -> None:
         """Raise `TypeError`: a connector joins a bus in a pipeline."""
         raise TypeError(f"a connector joins a bus in a pipeline: Pipeline([{self.name}(...)])")
 
-    def _saved(self, state: Mapping[str, Any], kind: str, name: str) -> Any:
-        if name.isidentifier() or name in state.get(kind, ()):
-            return state[kind][name]
-        # Version 0.1 saved only what was an attribute itself.
-        warnings.warn(f"{self.name}: the state has no {name}, so that stays as it is", stacklevel=2)
-        return None
+    def _saved(self, parts: Mapping[str, Any], name: str) -> Any:
+        if name not in parts:
+            raise ConnectorError(
+                f"{self.name}: the state has no {name}. It is another connector's, or an older "
+                "rlbus did not look that deep; to go on without it, override load_state_dict and "
+                "fill it in from self.state_dict()"
+            )
+        return parts[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in setting_names(self):
+            if self.input_spaces is not None:
+                self.changed_settings |= {name}
+            for pipeline in above(self):
+                pipeline.version += 1
 
     def __repr__(self) -> str:
         try:
@@ -156,6 +197,35 @@ class Connector:
         except ConnectorError:
             settings = "..."
         return f"{self.name}({settings})"
+
+
+def setting_names(connector: Connector) -> frozenset[str]:
+    """Return the attributes that are named as a constructor's argument, perhaps after a `_`."""
+    cls: type = type(connector)
+    return _arguments(cls)
+
+
+@functools.lru_cache(maxsize=1024)
+def _arguments(cls: type) -> frozenset[str]:
+    constructors = [vars(base)["__init__"] for base in cls.__mro__[:-1] if "__init__" in vars(base)]
+    names = {name for one in constructors for name in inspect.signature(one).parameters}
+    names -= {"self", *vars(Connector)}
+    return frozenset(names | {f"_{name}" for name in names})
+
+
+def holders(connector: Connector) -> weakref.WeakSet[Any]:
+    """Return the pipelines that have it as a member. They keep this set up to date."""
+    if id(connector) not in _HOLDERS:
+        _HOLDERS[id(connector)] = weakref.WeakSet()
+        weakref.finalize(connector, _HOLDERS.pop, id(connector), None)
+    return _HOLDERS[id(connector)]
+
+
+def above(connector: Connector) -> Iterator[Any]:
+    """Yield the pipelines that hold it at any depth, each before those that hold it in turn."""
+    for pipeline in list(_HOLDERS.get(id(connector), ())):
+        yield pipeline
+        yield from above(pipeline)
 
 
 def check_width(owner: Connector, stats: RunningStats, moments: Moments) -> None:

@@ -11,8 +11,8 @@ from gymnasium import Space
 
 from rlbus.connectors.base import Connector
 from rlbus.connectors.errors import ConnectorError
+from rlbus.connectors.pipeline.composite import state_of
 from rlbus.connectors.pipeline.pipeline import Pipeline
-from rlbus.connectors.pipeline.states import state_of
 from rlbus.connectors.spaces.layout import Layout
 from rlbus.connectors.stock.state_buffer import StateBuffer
 from rlbus.events import EnvAction, EnvStep, PostprocessTrajectory

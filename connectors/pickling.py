@@ -1,7 +1,7 @@
 """What a pickle of the library's own objects holds: a public name, a format number and data.
 
 RLlib's checkpoints hold pickled pipelines. They name no other function of rlbus than `blank`, and
-no private attribute, so both may change. `migration` reads the pickles of version 0.1.
+no private attribute, so both may change. `upgrades` reads a pipeline's of older formats.
 """
 
 import importlib
@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlbus.connectors.errors import ConnectorError
+from rlbus.utils.trees import leaves
 
-FORMAT = 2
+FORMAT = 3
 
 
 def blank(kind: str | type) -> Any:
@@ -41,3 +42,12 @@ def format_of(state: Any) -> int:
             "a newer format needs a newer rlbus"
         )
     return int(found)
+
+
+def upgrade_history(state: dict[str, Any]) -> dict[str, Any]:
+    """Return a `History`'s pickled state in today's format. Version 0.1's is its attributes."""
+    if format_of(state) > 1:
+        return state
+    size = state["_size"]
+    buffers = [track.buffer[:size] for track in leaves(state["_tracks"])]
+    return {"settings": state["_settings"], "buffers": buffers, "waiting": state["_waiting"][:size]}

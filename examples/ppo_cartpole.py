@@ -1,21 +1,20 @@
 """PPO in NumPy alone learns CartPole on the bus, then plays with the pipeline that it saved.
 
 python examples/ppo_cartpole.py [--seed 0] [--out runs/ppo_cartpole] [--max-iterations 300]
+
+Kill it and run it again, and it resumes.
 """
 
 import argparse
-from collections import deque
 from itertools import pairwise
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 
-from rlbus.adapters.gymnasium import wrap
+import rlbus
 from rlbus.connectors import GeneralAdvantageEstimation, MeanStdFilter, Pipeline
 from rlbus.events import (
-    Bus,
-    EpisodeEnd,
     LearnEnd,
     LearnOnBatch,
     PostprocessTrajectory,
@@ -23,7 +22,6 @@ from rlbus.events import (
     SampleStart,
     TrainResult,
 )
-from rlbus.handlers import Trace
 
 NUM_ENVS, STEPS = 16, 128  # one sampling round
 EPOCHS, MINIBATCH = 8, 256
@@ -44,6 +42,12 @@ class Network:
         self.means = [np.zeros_like(param) for param in self.params]
         self.squares = [np.zeros_like(param) for param in self.params]
         self.updates = 0
+
+    def state_dict(self):
+        return {name: getattr(self, name) for name in ("params", "means", "squares", "updates")}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
 
     def __call__(self, x):
         self.inputs = [x]
@@ -75,6 +79,15 @@ class Agent:
         self.learning_rate = learning_rate
         self.actor = Network([4, 64, 64, 2], self.rng, last_gain=0.01)
         self.critic = Network([4, 64, 64, 1], self.rng, last_gain=1.0)
+
+    def state_dict(self):
+        networks = {"actor": self.actor.state_dict(), "critic": self.critic.state_dict()}
+        return {**networks, "rng": self.rng.bit_generator.state}
+
+    def load_state_dict(self, state):
+        self.actor.load_state_dict(state["actor"])
+        self.critic.load_state_dict(state["critic"])
+        self.rng.bit_generator.state = state["rng"]
 
     def probabilities(self, obs):
         logits = self.actor(obs)
@@ -143,38 +156,26 @@ def learn(bus, agent, batch):
     return losses
 
 
-def add_handlers(bus, out):
-    """Trace the run, report it, and stop it once CartPole is solved."""
-    returns = deque(maxlen=100)
-    bus.add(Trace(out / "trace.jsonl"))
-
-    @bus.on(EpisodeEnd)
-    def stop_when_solved(event):
-        returns.append(event.episode.get_return())
-        if len(returns) == 100 and np.mean(returns) >= TARGET:
-            bus.request_stop(f"mean return {np.mean(returns):.1f} over 100 episodes")
-
-    @bus.on(TrainResult, priority=10)
-    def add_mean_return(event):
-        event.result["mean_return"] = float(np.mean(returns))
-
-    @bus.on(TrainResult, every=5)
-    def report(event):
-        print(f"step {bus.clock.steps:>7}  mean return {event.result['mean_return']:6.1f}")
-
-
 def train(seed, out, max_iterations):
+    """Train until CartPole is solved. If `out` holds this run already, go on from there."""
     agent, pipeline = Agent(seed), make_pipeline()
-    with Bus() as bus:
-        add_handlers(bus, out)
-        config = {"seed": seed, "num_envs": NUM_ENVS, "learning_rate": agent.learning_rate}
-        envs = gym.make_vec("CartPole-v1", NUM_ENVS)
-        with bus.run("ppo-cartpole", config), wrap(envs, bus, pipeline) as envs:
-            obs, _ = envs.reset(seed=seed)
-            while not bus.stop_requested and bus.clock.iterations < max_iterations:
-                batch, obs = sample(bus, envs, agent, obs)
-                bus.emit(TrainResult(result=learn(bus, agent, batch)))
-        print(f"stopped at step {bus.clock.steps}: {bus.stop_reason or 'out of iterations'}")
+    config = {"seed": seed, "num_envs": NUM_ENVS, "learning_rate": agent.learning_rate}
+    stops = [
+        rlbus.EarlyStop("episode_return_mean", at_least=TARGET),
+        rlbus.StopAfter(iterations=max_iterations),
+    ]
+    with rlbus.run(out, config, objects={"agent": agent}, handlers=stops) as bus:
+
+        @bus.on(TrainResult, every=5)
+        def report(event):
+            mean = event.result["episode_return_mean"]
+            print(f"step {bus.clock.steps:>7}  mean return {mean:6.1f}")
+
+        envs = rlbus.wrap(gym.make_vec("CartPole-v1", NUM_ENVS), bus, pipeline)
+        obs, _ = envs.reset(seed=seed)
+        while not bus.stop_requested:
+            batch, obs = sample(bus, envs, agent, obs)
+            bus.emit(TrainResult(result=learn(bus, agent, batch)))
     pipeline.save(out / "pipeline.npz")
     return agent
 

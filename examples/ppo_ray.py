@@ -3,12 +3,15 @@
 python examples/ppo_ray.py [--seed 0] [--out runs/ppo_ray] [--max-iterations 300]
 """
 
+from collections import deque
+
 import gymnasium as gym
 import numpy as np
-from ppo_cartpole import NUM_ENVS, STEPS, Agent, add_handlers, learn, main, make_pipeline
+from ppo_cartpole import NUM_ENVS, STEPS, TARGET, Agent, learn, main, make_pipeline
 
 from rlbus.adapters.ray import RunnerGroup
-from rlbus.events import Bus, TrainResult
+from rlbus.events import Bus, EpisodeEnd, TrainResult
+from rlbus.handlers import Trace
 
 NUM_RUNNERS = 2
 
@@ -28,6 +31,26 @@ class Policy:
 
 def make_env():
     return gym.make_vec("CartPole-v1", NUM_ENVS // NUM_RUNNERS)
+
+
+def add_handlers(bus, out):
+    """Trace the run, report it, and stop it once CartPole is solved."""
+    returns = deque(maxlen=100)
+    bus.add(Trace(out / "trace.jsonl"))
+
+    @bus.on(EpisodeEnd)
+    def stop_when_solved(event):
+        returns.append(event.episode.get_return())
+        if len(returns) == 100 and np.mean(returns) >= TARGET:
+            bus.request_stop(f"mean return {np.mean(returns):.1f} over 100 episodes")
+
+    @bus.on(TrainResult, priority=10)
+    def add_mean_return(event):
+        event.result["mean_return"] = float(np.mean(returns))
+
+    @bus.on(TrainResult, every=5)
+    def report(event):
+        print(f"step {bus.clock.steps:>7}  mean return {event.result['mean_return']:6.1f}")
 
 
 def train(seed, out, max_iterations):

@@ -104,7 +104,7 @@ def main() -> None:
         bus.add(Evaluate(lambda: Reach(64, seed=1), policy, pipeline, episodes=64, every=2))
         bus.add(EarlyStop(SCORE, at_least=8.8))
         bus.add(checkpoint)
-        bus.add(Trace(arguments.out / "trace.jsonl", episodes="batched"))
+        bus.add(Trace(arguments.out / "trace.jsonl"))
         bus.add(Progress())
         checkpoint.restore()
         learn(runner, bus, max(arguments.iterations - bus.clock.iterations, 0))

@@ -1,11 +1,11 @@
 """Act from a saved pipeline, with no bus and no environment.
 
-python examples/quickstart.py && python examples/serve.py runs/pipeline.npz
+python examples/quickstart.py && python examples/serve.py
 """
 
 import argparse
 
-from rlbus.connectors import Pipeline
+from rlbus import Checkpoint, Pipeline
 
 # Cart position and speed, pole angle and speed, as a robot's sensors might send them.
 READINGS = [[0.0, 0.0, 0.02, 0.0], [0.0, 0.2, 0.02, -0.3], [0.0, 0.0, -0.05, -0.4]]
@@ -17,8 +17,9 @@ def policy(obs):
 
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-parser.add_argument("path", nargs="?", default="runs/pipeline.npz", help="a CartPole pipeline")
-pipeline = Pipeline.load(parser.parse_args().path)  # frozen, and it knows its spaces
+parser.add_argument("path", nargs="?", help="a CartPole pipeline, or a checkpoint with one")
+path = parser.parse_args().path or Checkpoint("runs/cartpole/checkpoints").latest
+pipeline = Pipeline.load(path)  # frozen, and it knows its spaces
 print(pipeline)
 
 for step, reading in enumerate(READINGS):

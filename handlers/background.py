@@ -3,17 +3,25 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
-from rlbus.checkpoints.holders import label_of
+from rlbus.checkpoints import label_of
 from rlbus.events import AlgorithmEnd, Bus, Event, HandlerGroup, StreamHandler, event_name, hooks_of
-from rlbus.events.bus.hooks import check_arguments, is_passive, name_of, passive
-from rlbus.events.bus.protocols import has_state, lifecycle_of
 from rlbus.handlers.metrics import Metrics
 from rlbus.handlers.results import OnLiveRun
 from rlbus.handlers.snapshots import PastBus, snapshot
 from rlbus.handlers.worker import Worker
+from rlbus.utils.callables import check_arguments, name_of
 from rlbus.utils.checks import check_choice, check_count
+
+_DECLARED = (
+    "exclude",
+    "hears_source",
+    "hears_relayed",
+    "rank_zero_only",
+    "reads_steps",
+    "refuses_filters",
+)
 
 
 class Background:
@@ -43,15 +51,15 @@ class Background:
         self.overflow = check_choice("overflow", overflow, ("block", "drop"))
         self.max_queue = check_count("max_queue", max_queue)
         self.dropped = 0
-        self.exclude = getattr(handler, "exclude", ())
-        self.passive_to = getattr(handler, "passive_to", ())
+        vars(self).update(
+            {one: getattr(handler, one) for one in _DECLARED if hasattr(handler, one)}
+        )
         self._hooks = _checked_hooks(handler)
         self._worker = Worker(name_of(handler))
         self._past: PastBus | None = None
         for cls, method in self._hooks.items():
-            hook = functools.partial(self._submit, method)
-            setattr(self, f"on_{event_name(cls)}", passive(hook) if is_passive(method) else hook)
-        if has_state(handler) and self._hooks:
+            setattr(self, f"on_{event_name(cls)}", functools.partial(self._submit, method))
+        if hasattr(handler, "state_dict") and self._hooks:
             self.state_key = label_of(handler)
             self.state_dict = functools.partial(self._caught_up, "state_dict")
             self.load_state_dict = functools.partial(self._caught_up, "load_state_dict")
@@ -72,7 +80,7 @@ class Background:
     def attach(self, bus: Bus) -> None:
         """Attach the handler to a view of the bus whose clock is that of the event in hand."""
         self._past = PastBus(bus)
-        lifecycle_of(self.handler).attach(cast(Bus, self._past))
+        self._pass_on("attach", self._past)
         self._at_end = bus.subscribe(
             AlgorithmEnd, lambda event: self.drain(), -math.inf, name="Background.drain"
         )
@@ -83,13 +91,18 @@ class Background:
 
     def detach(self, bus: Bus) -> None:
         """Finish the queue, and detach the handler."""
-        past, self._past = cast(Bus, self._past), None
+        past, self._past = self._past, None
         self._at_end.cancel()
-        self._worker.finish(lambda: lifecycle_of(self.handler).detach(past))
+        self._worker.finish(lambda: self._pass_on("detach", past))
 
     def close(self) -> None:
         """Finish the queue, close the handler on its own thread, and end that."""
-        self._worker.finish(lifecycle_of(self.handler).close)
+        self._worker.finish(lambda: self._pass_on("close"))
+
+    def _pass_on(self, name: str, *args: Any) -> Any:
+        """Call a method that the handler may lack, and return what there may be to await."""
+        method = getattr(self.handler, name, None)
+        return method(*args) if callable(method) else None
 
     def _caught_up(self, method: str, *args: Any) -> Any:
         self.drain()

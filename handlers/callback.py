@@ -5,8 +5,8 @@ from functools import cached_property
 from typing import Any
 
 from rlbus.events import Bus, Event, HandlerGroup, event_classes, hooks_of
-from rlbus.events.bus.hooks import check_callable
 from rlbus.utils.aliases import also_takes
+from rlbus.utils.callables import check_callable
 from rlbus.utils.containers import force_list
 
 Function = Callable[[Any], Any]

@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rlbus.checkpoints.generators import generators_kept
+from rlbus.checkpoints import generators_kept
 from rlbus.events import (
     Bus,
+    EpisodeTracker,
     EvaluateEnd,
     EvaluateOfflineEnd,
     EvaluateOfflineStart,
@@ -17,7 +18,6 @@ from rlbus.events import (
     Priority,
     TrainResult,
 )
-from rlbus.events.bus.hooks import local_only
 from rlbus.handlers.callback import Callback
 from rlbus.handlers.playing.video import Video, video_writer
 from rlbus.handlers.results import Additions, OnLiveRun, as_every, refuse_twin, result_gate
@@ -38,16 +38,17 @@ class Evaluate(Callback, OnLiveRun):
     generators of `random`, NumPy and torch as it found them.
 
     Args:
-        make_env: Builds a new environment for each evaluation: gymnasium's (single or vector), a
-            PettingZoo `ParallelEnv`, or a `VecEnv` of Stable-Baselines3 or rsl_rl.
+        make_env: Builds a new environment for each evaluation: any that `wrap` takes, or one that
+            follows `rlbus.adapters.Simulator`.
         policy: Takes what the environment gives (one observation, a batch, or a dict by agent), and
             returns the action, or a `PolicyOutput`. With `batches`, it takes a batch, and returns a
             number or a dict of them, each a mean over the batch's rows.
-        pipeline: The training pipeline, which is used through `frozen()`.
+        pipeline: What the policy sees through, by way of `frozen()`. By default it is the bus's
+            training pipeline. `Pipeline([])` gives the policy raw observations.
         episodes: How many episodes, or games, to count. Each slot plays a fixed share.
         every: How many results, or how much of the clock, lie between two evaluations.
         seed: The seed of each evaluation's first reset.
-        max_steps: The length at which an episode is cut. It counts as it is, with a warning.
+        max_steps: The length at which an episode is truncated, with a warning.
         batches: Recorded data to score in place of `make_env`: a collection, or a function that
             returns an iterable.
         name: The prefix of the figures. A second `Evaluate` needs its own.
@@ -61,6 +62,8 @@ class Evaluate(Callback, OnLiveRun):
     """
 
     priority = Priority.EVALUATE
+    hears_source = {TrainResult: "train"}
+    hears_relayed = {TrainResult: False}
 
     def __init__(
         self,
@@ -96,59 +99,53 @@ class Evaluate(Callback, OnLiveRun):
         self.every, self.seed, self.name = as_every(every), seed, name
         self._additions = Additions()
 
+    @property
+    def held_pipelines(self) -> dict[str, "Pipeline"]:
+        """The pipeline that it was given, which `Checkpoint` saves even if training has none."""
+        return {} if self.pipeline is None else {self.name: self.pipeline}
+
     def attach(self, bus: Bus) -> None:
         """Begin to count results. Raises `ValueError` if another has the same `name`."""
         refuse_twin(self, bus, "name")
         super().attach(bus)
         self._is_due = result_gate("Evaluate", self.every, bus.clock)
 
-    @local_only
     def on_train_result(self, event: TrainResult) -> None:
         """Evaluate if it is time, and add the figures to the result."""
-        if event.source == "train":
-            self._additions.withdraw(event.result)
-            if self._is_due():
-                figures = {f"{self.name}/{key}": value for key, value in self.evaluate().items()}
-                self._additions.add(event.result, figures)
+        self._additions.withdraw(event.result)
+        if self._is_due():
+            figures = {f"{self.name}/{key}": value for key, value in self.evaluate().items()}
+            self._additions.add(event.result, figures)
 
     def evaluate(self) -> dict[str, Any]:
-        """Evaluate now, and return the figures.
+        """Evaluate now, and return the figures. It needs no bus.
 
         Raises:
             ValueError: `make_env` gave the environment that training uses, or `batches` no rows.
         """
-        emit = self.bus.emit
-        with generators_kept():
+        with ExitStack() as stack:
+            stack.enter_context(generators_kept())
+            bus = self.bus if hasattr(self, "bus") else stack.enter_context(Bus())
             if self.make_env is not None:
-                emit(EvaluateStart(source=SOURCE))
-                return emit(self._play(self.make_env)).evaluation_metrics
-            emit(EvaluateOfflineStart(source=SOURCE))
+                bus.emit(EvaluateStart(source=SOURCE))
+                return bus.emit(self._play(self.make_env, bus)).evaluation_metrics
+            bus.emit(EvaluateOfflineStart(source=SOURCE))
             end = EvaluateOfflineEnd(evaluation_metrics=self._score(), source=SOURCE)
-            return emit(end).evaluation_metrics
+            return bus.emit(end).evaluation_metrics
 
-    def _play(self, make_env: Callable[[], Any]) -> EvaluateEnd:
-        from rlbus.connectors import Pipeline  # gymnasium is slow to import
-        from rlbus.handlers.playing.environments import put_on_bus
+    def _play(self, make_env: Callable[[], Any], bus: Bus) -> EvaluateEnd:
+        from rlbus.handlers.playing.environments import put_on_bus  # gymnasium is slow to import
         from rlbus.handlers.playing.match import Match
 
-        bus = self.bus
-        pipelines = (one for one in bus.handlers if isinstance(one, Pipeline))
-        if self.pipeline is None and any(pipeline.members for pipeline in pipelines):
-            warnings.warn(
-                "Evaluate has no pipeline but training has one, so the policy gets raw "
-                "observations; pass that pipeline, or Pipeline([]) if this is meant",
-                stacklevel=2,
-            )
-        view, video = None if self.pipeline is None else self.pipeline.frozen(), None
+        view, video = _training_view(bus) if self.pipeline is None else self.pipeline.frozen(), None
         with ExitStack() as stack:
-            env = put_on_bus(make_env(), bus, view, SOURCE)
-            stack.enter_context(env.env)
+            env = stack.enter_context(closing(put_on_bus(make_env(), bus, view, SOURCE)))
             if self.video is not None and not bus.rank:
                 stem = f"{self.name.replace('/', '-')}-step-{bus.clock.steps:09d}"
                 video = stack.enter_context(Video(self.video, stem, env.fps))
             match = Match(env, self.policy, self.episodes, self.max_steps, video)
             match.play(bus, SOURCE, self.seed)
-        if cut := match.shares.cut:
+        if cut := match.cut:
             warnings.warn(
                 f"Evaluate cut episodes that had not ended after {self.max_steps:,} steps, and "
                 "counts their returns so far; give the environment a time limit or raise max_steps",
@@ -174,3 +171,16 @@ class Evaluate(Callback, OnLiveRun):
         if not sums:
             raise ValueError("Evaluate: batches gave no rows to score")
         return {key: total / weights[key] for key, total in sums.items()}
+
+
+def _training_view(bus: Bus) -> "Pipeline | None":
+    """Return a view of what the policy sees through in training, also after that has closed."""
+    from rlbus.connectors import Pipeline
+
+    streams = [one for one in bus.handlers if isinstance(one, Pipeline | EpisodeTracker)]
+    if any(one.source == SOURCE and one.bound_bus is bus for one in streams):
+        return None  # evaluation has a pipeline of its own on the bus
+    training = [one for one in streams if one.source == "train"]
+    live = [one for one in training if one.bound_bus is bus]
+    views = [one.frozen() for one in live or training if isinstance(one, Pipeline)]
+    return Pipeline(views) if len(views) > 1 else next(iter(views), None)

@@ -1,18 +1,18 @@
 """What the stock handlers share in reading and adding to results."""
 
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rlbus.events import AlgorithmEnd, Bus, Clock, Every
-from rlbus.events.bus.hooks import local_only
+from rlbus.events import FILTERS, AlgorithmEnd, AlgorithmEvent, Bus, Clock, Every
 from rlbus.handlers.callback import Callback
 from rlbus.utils.checks import as_number, check_count, check_instance
-from rlbus.utils.text import nearest
+from rlbus.utils.text import misspelt, nearest
 from rlbus.utils.trees import flat_items
 
 _QUIET_RESULTS = 10
-"""How many results may lack a metric before the warning. It comes at the run's end otherwise."""
+"""How many results may lack a metric before anything is said."""
 
 
 class OnLiveRun:
@@ -32,7 +32,8 @@ def refuse_twin(handler: Any, bus: Bus, attribute: str) -> None:
         if is_twin and getattr(other, attribute) == value:
             raise ValueError(
                 f"the bus has a {type(handler).__name__} with {attribute}={value!r} already, and "
-                f"they would overwrite each other's figures; give this one another {attribute}"
+                f"they would overwrite each other's figures; give this one another {attribute}. To "
+                "replace a stock handler of rlbus.run, pass yours in its handlers="
             )
 
 
@@ -56,11 +57,15 @@ class Additions:
 
 
 class Watch:
-    """Reads one metric from results, and warns once if it does not appear."""
+    """Reads one metric from results, and raises if it will never come.
+
+    That is known early only of a misspelling. Any other metric may be a rare one, so it gets a
+    warning then, and the error when the run has gone its whole way without it.
+    """
 
     def __init__(self, owner: str, metric: str) -> None:
         self._owner, self._metric = owner, check_instance(f"{owner}'s metric", metric, str)
-        self._settled = self._awaited = False
+        self._settled = self._awaited = self._has_warned = False
         self._misses = 0
         self._keys: set[str] = set()
 
@@ -79,70 +84,79 @@ class Watch:
         if flat.get(self._metric) is not None:
             self._settled = True
             return flat[self._metric]
+        if why := self._ask(bus, "why_withheld"):
+            self._settled = True
+            raise ValueError(f"{self._owner} waits for {self._metric!r}, but {why}")
         if not self._settled:
             if len(self._keys) < 10_000:
                 self._keys.update(flat)
             self._awaited = self._is_awaited(bus)
             if not self._awaited:
                 self._misses += 1
-            if self._misses >= _QUIET_RESULTS:
-                self.warn()
+            if self._misses == _QUIET_RESULTS:
+                self._complain(is_sure=misspelt(self._metric, self._keys))
         return None
 
-    def warn(self) -> None:
-        """Warn, if there were results and none of them had the metric."""
-        if self._settled or not (self._misses or self._keys):
-            return
+    def finish(self, *, is_whole: bool) -> None:
+        """Complain if no result had the metric. `is_whole` says that the run went all its way."""
+        if not self._settled and (self._misses or self._keys):
+            is_sure = is_whole or misspelt(self._metric, self._keys)
+            self._complain(is_sure=is_sure and not self._awaited)
+        self.settle()
+
+    def settle(self) -> None:
+        """Say no more."""
         self._settled = True
+
+    def _complain(self, *, is_sure: bool) -> None:
         key = nearest(self._metric, self._keys)
         hint = "they were all empty" if key is None else f"the nearest key is {key!r}"
         if self._awaited:
-            hint = "no evaluation has been due"
-        warnings.warn(
-            f"{self._owner}: no result so far has had {self._metric!r}; {hint}", stacklevel=2
-        )
+            hint = "no evaluation has been due, or no episode has ended"
+        message = f"{self._owner}: no result so far has had {self._metric!r}; {hint}"
+        if is_sure:
+            self._settled = True
+            raise ValueError(message)
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(message, stacklevel=2)
 
     def _is_awaited(self, bus: Bus) -> bool:
-        """Whether it belongs to an evaluation that has yet to run."""
+        """Whether it belongs to an evaluation that has yet to run, or to episodes yet to end."""
         head, slash, _ = self._metric.partition("/")
-        return (
+        is_evaluation = (
             bool(slash)
             and any(getattr(handler, "name", None) == head for handler in bus.handlers)
             and not any(key.startswith(head + slash) for key in self._keys)
         )
+        return is_evaluation or bool(self._ask(bus, "will_report"))
+
+    def _ask(self, bus: Bus, question: str) -> Any:
+        """Return the first answer of the handlers that add figures to results."""
+        asked = (getattr(handler, question, None) for handler in bus.handlers)
+        return next(filter(None, (ask(self._metric) for ask in asked if ask)), None)
 
 
 class Watching(Callback):
     """A handler that says, by the end of its run, which of its metrics never came."""
 
+    hears_relayed: Any = {AlgorithmEvent: False}
+    refuses_filters: Any = FILTERS
     _watches: Sequence[Watch] = ()
 
-    @local_only
     def on_algorithm_end(self, event: AlgorithmEnd) -> None:
-        """Warn of a metric that no result had, unless the run failed."""
+        """Raise for a metric that no result had, unless the run failed or was cut short."""
         if event.error is None:
             self.close()
+        for watch in self._watches:  # or closing the bus would raise over the run's own error
+            watch.settle()
 
     def close(self) -> None:
-        """Warn of a metric that no result had."""
+        """As `on_algorithm_end`."""
+        run = self.bus.current_run
+        is_cut_short = sys.exception() is not None or any(one.kind != "limit" for one in run.stops)
         for watch in self._watches:
-            watch.warn()
-
-
-class NeedsSteps:
-    """For a rule on steps or episodes: warns if its first result finds that none were counted."""
-
-    def __init__(self, rule: str, applies: bool = True) -> None:
-        self._rule, self._unchecked = rule, applies
-
-    def check(self, clock: Clock) -> None:
-        unchecked, self._unchecked = self._unchecked, False
-        if unchecked and not clock.steps and not clock.episodes:
-            warnings.warn(
-                f"{self._rule} has seen a result but no steps, so it may never fire; wrap the "
-                "environment, or call bus.clock.advance(steps=..., episodes=...)",
-                stacklevel=2,
-            )
+            watch.finish(is_whole=not (run.resumed or is_cut_short))
 
 
 def as_every(every: int | Every) -> Every:
@@ -153,10 +167,10 @@ def as_every(every: int | Every) -> Every:
 def result_gate(owner: str, every: Every, clock: Clock) -> Callable[[], bool]:
     """Return a function to ask on each result whether it is time."""
     due = every.gate(clock)
-    steps = NeedsSteps(f"{owner}(every={every})", bool(every.steps or every.episodes))
 
     def is_due() -> bool:
-        steps.check(clock)
+        if every.steps or every.episodes:
+            clock.require_steps(f"{owner}(every={every})")
         return due()
 
     return is_due

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from rlbus.events import Bus, Event, Priority, SampleStart, TrainResult
-from rlbus.events.bus.hooks import local_only
+from rlbus.events import FILTERS, Bus, Event, Priority, SampleStart, TrainResult
 from rlbus.handlers.callback import Callback
-from rlbus.handlers.results import NeedsSteps, OnLiveRun, refuse_twin
+from rlbus.handlers.results import OnLiveRun, refuse_twin
 from rlbus.utils.checks import check_function
 
 
@@ -26,6 +25,9 @@ class ApplySchedule(Callback, OnLiveRun):
     """
 
     priority = Priority.METRICS
+    hears_source = {SampleStart: "train", TrainResult: "train"}
+    hears_relayed = False
+    refuses_filters = FILTERS
 
     def __init__(
         self,
@@ -36,32 +38,26 @@ class ApplySchedule(Callback, OnLiveRun):
         self.schedule = check_function("schedule", schedule)
         self.setter, self.name = check_function("setter", setter), name or "schedule"
         self.value: Any = None
-        self._hears_sampling, self._steps = False, NeedsSteps("ApplySchedule")
+        self._hears_sampling = False
 
     def attach(self, bus: Bus) -> None:
         """Join a bus. Raises `ValueError` if another has the same `name`."""
         refuse_twin(self, bus, "name")
         super().attach(bus)
 
-    @local_only
     def on_sample_start(self, event: SampleStart) -> None:
         """Set the value for this round."""
-        if event.source == "train":
-            self._hears_sampling = True
-            self._apply(event)
+        self._hears_sampling = True
+        self._apply(event)
 
-    @local_only
     def on_train_result(self, event: TrainResult) -> None:
         """Add the value that was in force to the result."""
-        if event.source != "train":
-            return
-        self._steps.check(self.bus.clock)
+        self.bus.clock.require_steps("ApplySchedule")
         if self.value is not None:
             event.result[self.name] = self.value
         if not self._hears_sampling:
             self._apply(event)
 
-    @local_only
     def _apply(self, event: Event) -> None:
         """Set the value for the clock's steps."""
         value = self.schedule(self.bus.clock.steps)

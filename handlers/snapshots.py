@@ -10,6 +10,9 @@ import attrs
 from rlbus.events import Bus, Episode, Event
 from rlbus.utils import arrays
 
+Moment = tuple[dict[str, Any], dict[str, Any], object]
+"""The run's identity, the clock's counts, and those that it was last restored to."""
+
 
 def snapshot(value: Any, seen: dict[int, Any]) -> Any:
     """Copy events, episodes, containers and arrays. Other objects, such as models, are shared."""
@@ -53,10 +56,13 @@ class PastBus(_View):
         super().__init__(bus)
         self.clock = _View(bus.clock)
 
-    def now(self) -> tuple[str | None, dict[str, Any]]:
-        return self._target.run_name, self._target.clock.state_dict()
+    def now(self) -> Moment:
+        bus = self._target
+        run = {"run_name": bus.run_name, "run_id": bus.run_id, "resumed": bus.resumed}
+        return run, bus.clock.state_dict(), bus.clock.restored
 
-    def call_at(self, moment: tuple[str | None, dict[str, Any]], job: Any) -> Any:
-        self.run_name, clock = moment
-        vars(self.clock).update(clock, state_dict=clock.copy)
+    def call_at(self, moment: Moment, job: Any) -> Any:
+        run, clock, restored = moment
+        vars(self).update(run)
+        vars(self.clock).update(clock, state_dict=clock.copy, restored=restored)
         return job()

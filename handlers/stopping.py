@@ -1,37 +1,37 @@
 """Rules that ask the loop to stop, each with its reason."""
 
 import math
-import os
-import re
-import signal
-import sys
-import threading
 from collections.abc import Mapping
-from contextlib import suppress
-from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlbus.checkpoints.directory import is_better
+from rlbus.checkpoints import is_better
 from rlbus.events import (
+    FILTERS,
+    AlgorithmEnd,
     AlgorithmInit,
-    Bus,
-    EnvironmentCreated,
-    EpisodeTracker,
+    EnvStep,
     Event,
     LearnEnd,
     Priority,
     TrainResult,
 )
-from rlbus.events.bus.hooks import local_only
 from rlbus.handlers.callback import Callback
-from rlbus.handlers.results import NeedsSteps, Watch, Watching
+from rlbus.handlers.results import Watch, Watching
 from rlbus.utils import arrays
 from rlbus.utils.checks import as_number, check_choice, check_count, check_number
 from rlbus.utils.containers import force_list
+from rlbus.utils.moved import moved_to
 from rlbus.utils.trees import flat_items, is_container, leaves
 from rlbus.utils.types import State
+
+__getattr__ = moved_to("rlbus.handlers", "StopOnSignal")
+
+
+class _Record(NamedTuple):
+    best: float | None = None
+    waited: int = 0
 
 
 class EarlyStop(Watching):
@@ -45,16 +45,17 @@ class EarlyStop(Watching):
         at_most: Stop when the metric is this or less.
         patience: Stop when this many results in a row fail to beat `best`. A result that lacks the
             metric does not count, and NaN counts as a failure.
-        mode: Whether `"max"` or `"min"` is better.
+        mode: Whether `"max"` or `"min"` is better. By default `"min"` if `at_most` is the only
+            bound, and otherwise `"max"`.
         source: Whose results to read.
 
     Attributes:
-        best: The best value so far, or `None`.
-        waited: How many results have come since that one.
         state_key: The mode, metric and source, by which a checkpoint finds its state.
 
     Raises:
-        ValueError: None of `at_least`, `at_most` and `patience` is given, or one is not valid.
+        TypeError: A limit is not a number.
+        ValueError: None of `at_least`, `at_most` and `patience` is given, one is not valid, or
+            `patience` has both bounds and no `mode`. Later, the metric has never come.
     """
 
     priority = Priority.STOP
@@ -66,7 +67,7 @@ class EarlyStop(Watching):
         at_least: float | None = None,
         at_most: float | None = None,
         patience: int | None = None,
-        mode: str = "max",
+        mode: str | None = None,
         source: str = "train",
     ) -> None:
         if at_least is None and at_most is None and patience is None:
@@ -75,27 +76,38 @@ class EarlyStop(Watching):
         self.at_least = None if at_least is None else check_number("at_least", at_least)
         self.at_most = None if at_most is None else check_number("at_most", at_most)
         self.patience = None if patience is None else check_count("patience", patience)
-        self.mode, self.source = check_choice("mode", mode, ("max", "min")), source
-        # The state does not depend on the limits, so a resumed run may change them.
-        self.state_key = f"{mode} {metric}" + ("" if source == "train" else f" of {source}")
-        self.best: float | None = None
-        self.waited = 0
+        if mode is None and None not in (at_least, at_most, patience):
+            raise ValueError('EarlyStop has both bounds, so patience needs mode="max" or "min"')
+        by_bound = "min" if at_least is None and at_most is not None else "max"
+        self.mode = check_choice("mode", by_bound if mode is None else mode, ("max", "min"))
+        self.source, self.hears_source = source, {TrainResult: source}
+        # The state does not depend on the limits, so a resumed run may change them, and two rules
+        # on one metric share it. They may set the mode, so both modes are followed.
+        self._keyed, self._opposite = ("min", "max") if mode == "min" else ("max", "min")
+        self.state_key = f"{self._keyed} {metric}" + ("" if source == "train" else f" of {source}")
+        self._records = dict.fromkeys(("max", "min"), _Record())
         self._last: float | None = None
         self._restored = False
 
-    @local_only
+    @property
+    def best(self) -> float | None:
+        """The best value so far, or `None`."""
+        return self._records[self.mode].best
+
+    @property
+    def waited(self) -> int:
+        """How many results have come since that one."""
+        return self._records[self.mode].waited
+
     def on_train_result(self, event: TrainResult) -> None:
         """Read the metric, and judge it."""
-        if event.source != self.source:
-            return
         value = self._watches[0].read(event.result, self.bus)
         if value is None:
             return
         self._last, self._restored = value, False
-        if not math.isnan(value) and (self.best is None or is_better(value, self.best, self.mode)):
-            self.best, self.waited = value, 0
-        else:
-            self.waited += 1
+        for mode, (best, waited) in self._records.items():
+            improves = not math.isnan(value) and (best is None or is_better(value, best, mode))
+            self._records[mode] = _Record(value) if improves else _Record(best, waited + 1)
         self._judge()
 
     def on_algorithm_init(self, event: Event) -> None:
@@ -107,29 +119,35 @@ class EarlyStop(Watching):
     on_checkpoint_loaded = on_algorithm_init
 
     def close(self) -> None:
-        """Warn if no result ever had the metric."""
+        """Raise if no result ever had the metric."""
         if self._last is None:
             super().close()
 
     def state_dict(self) -> State:
         """Return the best value, the last, and the results waited."""
-        return {"best": self.best, "waited": self.waited, "last": self._last}
+        opposite = list(self._records[self._opposite])
+        return self._records[self._keyed]._asdict() | {"last": self._last, "opposite": opposite}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back what `state_dict` gave."""
-        self.best, self.waited, self._last = state["best"], state["waited"], state["last"]
-        self._restored = True
+        self._records[self._keyed] = _Record(state["best"], state["waited"])
+        self._records[self._opposite] = _Record(*state.get("opposite", ()))
+        self._last, self._restored = state["last"], True
 
     def _judge(self) -> None:
         value = self._last
         if value is None:
             return
         if self.at_least is not None and value >= self.at_least:
-            self.bus.request_stop(f"{self.metric} is {value:g}, at least {self.at_least:g}")
+            self.bus.request_stop(
+                f"{self.metric} is {value:g}, at least {self.at_least:g}", "limit"
+            )
         elif self.at_most is not None and value <= self.at_most:
-            self.bus.request_stop(f"{self.metric} is {value:g}, at most {self.at_most:g}")
+            self.bus.request_stop(f"{self.metric} is {value:g}, at most {self.at_most:g}", "limit")
         elif self.patience is not None and self.waited >= self.patience:
-            self.bus.request_stop(f"{self.metric} has not improved in {self.waited} result(s)")
+            self.bus.request_stop(
+                f"{self.metric} has not improved in {self.waited} result(s)", "limit"
+            )
 
 
 class StopAfter(Callback):
@@ -145,10 +163,14 @@ class StopAfter(Callback):
         limits: The limits that were given, by unit.
 
     Raises:
-        ValueError: No limit is given, or one is not a number of at least 0.
+        TypeError: A limit is not a number.
+        ValueError: No limit is given, or one is negative.
+        RuntimeError: From a result, if the limits are on steps or episodes and none is counted.
     """
 
-    priority = Priority.STOP
+    # After the tracker, which takes a lost life off the clock's episodes.
+    priority = {Event: Priority.STOP, EnvStep: Priority.TRACK - 1}
+    refuses_filters = FILTERS
 
     def __init__(
         self,
@@ -164,21 +186,21 @@ class StopAfter(Callback):
             raise ValueError("StopAfter needs steps, episodes, iterations or seconds")
         for unit, limit in self.limits.items():
             check_number(unit, limit, at_least=0)
-        self._steps = NeedsSteps("StopAfter", steps is not None or episodes is not None)
 
     def on_train_result(self, event: TrainResult) -> None:
-        """Look at the clock, and warn once if a limit on steps has none to count."""
-        if event.source == "train":
-            self._steps.check(self.bus.clock)
+        """Look at the clock."""
+        if self.limits.keys() & {"steps", "episodes"}:
+            self.bus.clock.require_steps("StopAfter")
         self._judge(event)
 
     def _judge(self, event: Event) -> None:
         """Ask for a stop if the clock has reached a limit."""
         for unit, limit in self.limits.items():
             if getattr(self.bus.clock, unit) >= limit:
-                self.bus.request_stop(f"reached {limit:,.12g} {unit}")
+                self.bus.request_stop(f"reached {limit:,.12g} {unit}", "limit")
 
-    on_algorithm_init = on_checkpoint_loaded = on_env_step = on_sample_end = _judge
+    on_algorithm_init = on_checkpoint_loaded = _judge
+    on_env_step = on_sample_end = on_rollout_end = _judge
 
 
 class StopOnNaN(Watching):
@@ -195,6 +217,8 @@ class StopOnNaN(Watching):
     """
 
     priority = Priority.STOP
+    hears_relayed = {AlgorithmInit: False, AlgorithmEnd: False}
+    refuses_filters = ("when", "every", "once", "exclude")
 
     def __init__(self, keys: str | list[str] | tuple[str, ...] | None = None) -> None:
         self.keys = None if keys is None else force_list(keys)
@@ -209,7 +233,6 @@ class StopOnNaN(Watching):
         """Look through the update's metrics."""
         self._judge(event.metrics)
 
-    @local_only
     def on_algorithm_init(self, event: Event) -> None:
         """Forget what was found before this run, or before a restore."""
         self.found = None
@@ -223,7 +246,7 @@ class StopOnNaN(Watching):
         for key, value in flat_items(values):
             if number := next(filter(None, map(_not_finite, leaves(value, is_container))), None):
                 self.found = self.found or f"{key} is {number}"
-                self.bus.request_stop(self.found)
+                self.bus.request_stop(self.found, "nan")
                 return
 
 
@@ -235,100 +258,6 @@ def _not_finite(value: Any) -> float | None:
         value = np.ma.compressed(host[~np.isfinite(host)])[:1]
     number = as_number(value)
     return number if isinstance(number, float) and not math.isfinite(number) else None
-
-
-def nan_found(bus: Bus, reason: str | None) -> str | None:
-    """Return what `StopOnNaN` found. On another rank, only the stop's `reason` tells of it."""
-    if reason is not None and re.search(r" is (nan|-?inf)$", reason):
-        return reason
-    rules = (one for one in bus.handlers if isinstance(one, StopOnNaN))
-    return next((rule.found for rule in rules if rule.found), None)
-
-
-class StopOnSignal(Callback):
-    """Turns signals into a stop, for as long as it is on the bus.
-
-    Terminals and schedulers signal a whole process group, so it moves the forked workers of a
-    wrapped vector environment into groups of their own. If a signal kills them all the same, the
-    run fails, and `Checkpoint` still saves it.
-
-    Args:
-        *signals: The signals to catch. By default, SIGTERM.
-
-    Attributes:
-        signals: The signals that it catches.
-        received: The last signal that came, or `None`.
-
-    Raises:
-        ValueError: From `bus.add`, if a signal cannot be caught.
-        RuntimeError: From `bus.add`, outside the main thread.
-    """
-
-    priority = Priority.STOP
-
-    def __init__(self, *signals: int) -> None:
-        self.signals = tuple(dict.fromkeys(map(signal.Signals, signals or (signal.SIGTERM,))))
-        self.received: signal.Signals | None = None
-        self._previous: dict[int, Any] = {}
-        self._pid = os.getpid()
-
-    def attach(self, bus: Bus) -> None:
-        """Install the signal handlers."""
-        if threading.current_thread() is not threading.main_thread():
-            raise RuntimeError("add StopOnSignal in the main thread, which alone gets signals")
-        super().attach(bus)
-        self._pid, self.received = os.getpid(), None
-        try:
-            for number in self.signals:
-                self._previous[number] = signal.signal(number, self._receive)
-        except OSError as error:
-            self.detach(bus)
-            raise ValueError(f"{number.name} cannot be caught") from error
-        for handler in bus.handlers:
-            if isinstance(handler, EpisodeTracker):
-                _shelter_workers(handler.env)
-
-    def detach(self, bus: Bus) -> None:
-        """Put back the signal handlers that there were before."""
-        while self._previous:
-            number, previous = self._previous.popitem()
-            if signal.getsignal(number) == self._receive:
-                signal.signal(number, signal.SIG_DFL if previous is None else previous)
-
-    def on_algorithm_init(self, event: AlgorithmInit) -> None:
-        """Stop for a signal that came during the set-up, since a new run clears the request."""
-        self._request()
-
-    @local_only
-    def on_environment_created(self, event: EnvironmentCreated) -> None:
-        """Take the environment's workers out of this process group."""
-        _shelter_workers(event.env)
-
-    def _receive(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() != self._pid:  # a forked worker inherits this, and must stay killable
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-        self.received = signal.Signals(number)
-        self._request()
-
-    def _request(self) -> None:
-        if self.received is not None:
-            self.bus.request_stop(f"received {self.received.name}")
-
-
-def _shelter_workers(env: Any) -> None:
-    """They stay killable by their ids, and end by themselves once their pipes close."""
-    # gymnasium's AsyncVectorEnv and Stable-Baselines3's SubprocVecEnv both list them so.
-    workers = getattr(getattr(env, "unwrapped", None), "processes", None)
-    if sys.platform != "win32" and isinstance(workers, list):
-        for worker in workers:
-            with suppress(OSError, AttributeError):  # only a forked child can be moved
-                os.setpgid(worker.pid, worker.pid)
-
-
-def was_signalled(bus: Bus) -> bool:
-    """Tell whether a `StopOnSignal` has caught a signal."""
-    return any(isinstance(one, StopOnSignal) and one.received for one in bus.handlers)
 
 
 def lost_workers(error: BaseException | None) -> bool:

@@ -193,6 +193,25 @@ KERNEL(any_equal)
     return PyBool_FromLong(found);
 }
 
+KERNEL(are_columns)
+{
+    if (n < 1 || !PyUnicode_Check(args[0]) || PyUnicode_GET_LENGTH(args[0]) != n - 1)
+        return GENERIC;
+    for (Py_ssize_t k = 1; k < n; k++) {
+        if (!PyArray_CheckExact(args[k]))
+            Py_RETURN_FALSE;
+        Py_UCS4 kind = PyUnicode_READ_CHAR(args[0], k - 1);
+        int type = TYPE(args[k]);
+        int fits = kind == 'n' ? PyTypeNum_ISNUMBER(type) && !PyTypeNum_ISCOMPLEX(type)
+                               : (kind == 'b' && type == NPY_BOOL) ||
+                                     (kind == 'd' && type == NPY_DOUBLE) ||
+                                     (kind == 'q' && type == NPY_INT64);
+        if (!fits || !is_vector(args[k], type, k == 1 ? ANY : DIM(args[1], 0)))
+            return GENERIC;
+    }
+    Py_RETURN_TRUE;
+}
+
 /* Count the rows that begin an episode and those that end one, given the three flags of a step. */
 static void count_rows(PyObject *const *flags, npy_intp *starts, npy_intp *ends)
 {
@@ -236,10 +255,12 @@ KERNEL(clear_rows)
     if (n != 2 || !is_reward(args[0], ANY) || !are_flags(args + 1, 1, DIM(args[0], 0)))
         return GENERIC;
     const npy_bool *first = DATA(args[1]);
+    const float *singles = DATA(args[0]);
+    const double *doubles = DATA(args[0]);
+    int single = TYPE(args[0]) == NPY_FLOAT, found = 0;
     for (npy_intp i = 0, rows = DIM(args[0], 0); i < rows; i++)
-        if (first[i] && float_at(args[0], i) != 0)
-            return GENERIC;
-    return Py_NewRef(args[0]);
+        found |= (first[i] != 0) & (single ? singles[i] != 0 : doubles[i] != 0);
+    return found ? GENERIC : Py_NewRef(args[0]);
 }
 
 /* The indices of the `count` rows where `(one | other) & ~unless`. `unless` may be NULL. */
@@ -247,11 +268,15 @@ static PyObject *rows_where(const npy_bool *one, const npy_bool *other, const np
                             npy_intp rows, npy_intp count)
 {
     PyObject *result = new_vector(count, NPY_INTP);
-    npy_intp *indices = result ? DATA(result) : NULL;
-    /* With no branch on the flags, which cannot be predicted. */
-    for (npy_intp i = 0, found = 0; result && found < count && i < rows; i++) {
-        indices[found] = i;
-        found += ((one[i] | other[i]) != 0) & !(unless && unless[i]);
+    npy_intp *indices = result ? DATA(result) : NULL, found = 0;
+    npy_bool chosen[512]; /* both filling and searching these use vectors */
+    for (npy_intp start = 0; result && found < count && start < rows; start += sizeof chosen) {
+        npy_intp size = Py_MIN((npy_intp)sizeof chosen, rows - start);
+        for (npy_intp i = 0; i < size; i++)
+            chosen[i] = ((one[start + i] | other[start + i]) != 0) & !(unless && unless[start + i]);
+        const npy_bool *at = chosen;
+        while (found < count && (at = memchr(at, 1, chosen + size - at)))
+            indices[found++] = start + (at++ - chosen);
     }
     return result;
 }
@@ -270,8 +295,12 @@ KERNEL(advance_episodes)
     const double *before = DATA(args[0]);
     const npy_bool *terminated = DATA(args[2]), *truncated = DATA(args[3]), *first = DATA(args[4]);
     double *restrict after = DATA(returns);
+    const void *reward = DATA(args[1]);
+    int single = TYPE(args[1]) == NPY_FLOAT;
     for (npy_intp i = 0; i < rows; i++)
-        after[i] = before[i] + (whole ? ((npy_int64 *)DATA(args[1]))[i] : float_at(args[1], i));
+        after[i] = before[i] + (whole    ? (double)((const npy_int64 *)reward)[i]
+                                : single ? ((const float *)reward)[i]
+                                         : ((const double *)reward)[i]);
     count_rows(args + 2, &starts, &ends);
     PyObject *started = rows_where(first, first, NULL, rows, starts);
     for (npy_intp i = 0; started && i < starts; i++)
@@ -648,6 +677,17 @@ static int are_slots(PyObject *object, npy_intp rows, npy_intp count)
     return 1;
 }
 
+/* A ring is read out of order, so the processor does not fetch the next slots by itself. */
+static void fetch(const char *read, const char *written, npy_intp size)
+{
+#ifdef __GNUC__
+    for (npy_intp at = 0; at < size; at += 64) {
+        __builtin_prefetch(read + at, 0);
+        __builtin_prefetch(written + at, 1);
+    }
+#endif
+}
+
 KERNEL(push_frame)
 {
     if (n != 6 || !is_array(args[0]) || !PyTypeNum_ISNUMBER(TYPE(args[0])) ||
@@ -669,15 +709,55 @@ KERNEL(push_frame)
     const npy_bool *fresh = DATA(args[4]);
     npy_intp frame_size = r.outer * r.size, slot_size = frame_size * r.depth;
     int turns = !slots && r.size >= 32; /* small pieces move faster all at once */
+    int outgrows_cache = rows * slot_size > 1 << 19;
+    npy_intp ahead = turns && outgrows_cache ? 4096 / slot_size : 0; /* slots */
     for (npy_intp i = 0; i < rows; i++) {
         char *own = PyArray_BYTES(frames) + (slots ? slots[i] : i) * slot_size;
         const char *frame = (char *)DATA(args[2]) + i * frame_size;
+        char *window = (char *)DATA(windows) + i * slot_size;
+        if (ahead && i + ahead < rows)
+            fetch(own + ahead * slot_size, window + ahead * slot_size, slot_size);
         if (fresh[i])
             fill_rings(&r, own, args[5] == Py_None ? frame : DATA(args[5]));
-        (turns ? turn_rings : shift_rings)(&r, own, frame, (char *)DATA(windows) + i * slot_size);
+        (turns ? turn_rings : shift_rings)(&r, own, frame, window);
     }
     PyObject *oldest = PyLong_FromSsize_t((r.oldest + turns) % r.depth);
     return pack(NULL, 3, (PyObject *[]){Py_NewRef(args[0]), oldest, windows});
+}
+
+/* Only for windows whose frames lie one after another. NumPy interleaves the others as quickly. */
+KERNEL(gather_frames)
+{
+    npy_intp depth;
+    if (n != 5 || !is_array(args[0]) || !PyTypeNum_ISNUMBER(TYPE(args[0])) ||
+        !is_dense(args[0], TYPE(args[0]), 4) || DIM(args[0], 1) != 1 || DIM(args[0], 2) != 1 ||
+        !are_flags(args + 1, 1, DIM(args[0], 0)) || !is_vector(args[2], NPY_INTP, ANY) ||
+        !are_slots(args[2], DIM(args[2], 0), DIM(args[0], 0)) || !read_count(args[3], &depth) ||
+        !depth)
+        return GENERIC;
+    PyArrayObject *frames = ARRAY(args[0]);
+    if (args[4] != Py_None &&
+        !(fits_frames(args[4], frames, DIM(frames, 3)) && PyArray_NDIM(ARRAY(args[4])) == 3))
+        return GENERIC;
+    npy_intp shape[] = {DIM(args[2], 0), 1, depth, DIM(frames, 3)};
+    PyObject *windows = PyArray_SimpleNew(4, shape, PyArray_TYPE(frames));
+    if (!windows)
+        return NULL;
+    const npy_bool *first = DATA(args[1]);
+    const npy_intp *rows = DATA(args[2]);
+    npy_intp size = DIM(frames, 3) * PyArray_ITEMSIZE(frames);
+    char *window = DATA(windows);
+    for (npy_intp i = 0; i < shape[0]; i++) {
+        npy_intp start = rows[i], real = 1;
+        for (; real < depth && start && !first[start]; start--)
+            real++;
+        const char *oldest = PyArray_BYTES(frames) + start * size;
+        for (npy_intp k = real; k < depth; k++, window += size)
+            memcpy(window, args[4] == Py_None ? oldest : DATA(args[4]), size);
+        memcpy(window, oldest, real * size);
+        window += real * size;
+    }
+    return windows;
 }
 
 /* ---- Advantages ---- */
@@ -720,9 +800,11 @@ static PyMethodDef functions[] = {
     ENTRY(all_set),
     ENTRY(any_equal),
     ENTRY(any_set),
+    ENTRY(are_columns),
     ENTRY(clear_rows),
     ENTRY(count_transitions),
     ENTRY(estimate_advantages),
+    ENTRY(gather_frames),
     ENTRY(in_range),
     ENTRY(is_increasing),
     ENTRY(normalize),

@@ -21,6 +21,8 @@ EPSILON = 1e-6
 TOO_LARGE = 1e140
 """From here on, the squares of values would overflow in their sum."""
 
+_KINDS = {"b": np.dtype(bool), "d": np.dtype(np.float64), "q": np.dtype(np.int64)}
+
 
 def any_set(*flags: Flags) -> bool:
     """Say whether any flag of these arrays is set."""
@@ -35,6 +37,19 @@ def all_set(flags: Flags, /) -> bool:
 def any_equal(one: Flags, other: Flags, /) -> bool:
     """Say whether two arrays of flags agree on any row."""
     return any_set(one == other)
+
+
+def are_columns(kinds: str, /, *columns: Any) -> bool:
+    """Say whether these are plain NumPy vectors of one length, each of its letter's kind.
+
+    `b` is flags, `d` float64, `q` int64, and `n` any real numbers or flags.
+    """
+    for kind, column in zip(kinds, columns, strict=True):
+        if type(column) is not np.ndarray or column.ndim != 1 or len(column) != len(columns[0]):
+            return False
+        if not (column.dtype.kind in "fiub" if kind == "n" else column.dtype == _KINDS[kind]):
+            return False
+    return True
 
 
 def count_transitions(terminated: Flags, truncated: Flags, first: Flags, /) -> tuple[int, int]:
@@ -178,6 +193,26 @@ def push_frame(
     if slots is None:
         return rows, 0, arrays.copy(rows)
     return arrays.put_rows(frames, slots, rows), 0, rows
+
+
+def gather_frames(frames: Any, first: Flags, rows: Slots, depth: int, blank: Any, /) -> Any:
+    """Return the windows that `push_frame` would give for some rows of consecutive steps.
+
+    Args:
+        frames: `(steps, outer, 1, inner)`, one episode after another.
+        first: The steps that begin an episode. The very first counts as one.
+        rows: The steps whose windows are wanted.
+        depth: How many frames a window holds.
+        blank: `(outer, 1, inner)`, or None to pad with the episode's first frame.
+    """
+    xp, starts = (
+        arrays.namespace(frames),
+        np.maximum.accumulate(np.arange(len(first)) * first)[rows],
+    )
+    sources = rows + np.arange(1 - depth, 1)[:, None]
+    sources = np.where(sources < starts, starts if blank is None else len(first), sources)
+    frames = frames if blank is None else xp.concat([frames, blank[None, ...]])
+    return xp.concat([xp.take(frames, arrays.like(one, frames), axis=0) for one in sources], axis=2)
 
 
 def continuing(terminated: Any, truncated: Any, first: Any, /) -> Any:

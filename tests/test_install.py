@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -12,13 +13,26 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 QUICKSTART = ["python", "examples/quickstart.py"]
+KILLED_AND_RESUMED = """
+import json, subprocess, sys
+from importlib.metadata import version
+import rlbus
+assert rlbus.__version__ == version("rlbus")
+def state():
+    command = [sys.executable, "-m", "rlbus.cli", "status", "job", "--json"]
+    return json.loads(subprocess.check_output(command))[0]["state"]
+program = "import os, rlbus\\nwith rlbus.run('job'): os.kill(os.getpid(), 9)"
+subprocess.run([sys.executable, "-c", program])
+assert state() == "dead"
+with rlbus.run("job") as bus:
+    assert bus.resumed and state() == "running"
+"""
 WITH_A_HANDLER = """
-import os, warnings
+import warnings
 import gymnasium as gym
 import numpy as np
 from rlbus.events import Bus, TrainResult
 from rlbus.handlers import *
-os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
 warnings.filterwarnings("error", ".*failed at step")
 def filmed():
     env = gym.make("CartPole-v1").unwrapped
@@ -28,6 +42,14 @@ with Bus() as bus:
     bus.add({})
     bus.emit(TrainResult(result=dict(loss=1.0)))
 """
+UNDER_JIT = """
+import jax
+from gymnasium.spaces import Box
+from rlbus.adapters.jax import functional
+from rlbus.connectors import MeanStdFilter, Pipeline
+fn = functional(Pipeline([MeanStdFilter()]).setup(Box(0, 9, (1,)), Box(0, 1, (1,))))
+assert jax.jit(fn.reset)(jax.numpy.ones((2, 1)))[1].tolist() == [[0], [0]]
+"""
 
 
 def with_a(handler):
@@ -35,18 +57,30 @@ def with_a(handler):
 
 
 USES = {
-    "": [QUICKSTART, ["rlbus", "summary", "runs/cartpole.jsonl"], ["python", "examples/serve.py"]],
+    "": [
+        QUICKSTART,
+        ["rlbus", "summary", "runs/cartpole"],
+        ["python", "examples/serve.py"],
+        ["python", "-c", KILLED_AND_RESUMED],
+    ],
     "atari": [["python", "examples/atari_frames.py"]],
-    "mlflow": with_a("MLflow('test', tracking_uri='runs/mlflow')"),
+    "import": [*with_a("TensorBoard('runs/board')"), ["rlbus", "import", "runs", "-o", "traces"]],
+    "jax": [["python", "-c", UNDER_JIT]],
+    "mlflow": with_a("MLflow()"),
     "optuna": with_a("OptunaPrune(__import__('optuna').create_study().ask(), 'loss')"),
     "pettingzoo": [["python", "examples/pettingzoo_game.py"]],
     "ray": [["python", "examples/ppo_ray.py"]],
-    "report": [QUICKSTART, ["rlbus", "report", "runs/cartpole.jsonl", "-o", "runs/report.html"]],
+    "report": [
+        QUICKSTART,
+        ["rlbus", "report", "runs/cartpole", "-o", "runs/report.html"],
+        ["rlbus", "plot", "runs/cartpole", "-o", "runs/figure.pdf"],
+    ],
     "rllib": [["python", "examples/rllib_ppo.py"]],
     "rsl-rl": [["python", "examples/rsl_rl_ppo.py"]],
     "sb3": [["python", "examples/sb3_ppo.py"]],
     "tensorboard": with_a("TensorBoard('runs/board')"),
     "torch": [["python", "examples/sac_torch.py", "--steps", "1500"]],
+    "trl": [["python", "examples/trl_grpo.py"]],
     "video": with_a("Evaluate(filmed, lambda obs: 0, video='runs/videos')"),
     "wandb": with_a("WandB(mode='offline')"),
 }
@@ -85,7 +119,7 @@ def test_the_matching_example_runs(extra, origin, wheel, tmp_path):
     )
     tools = tmp_path / "env" / "bin"
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
-    if extra in ("rllib", "rsl-rl", "sb3", "torch"):
+    if extra in ("rllib", "rsl-rl", "sb3", "torch", "trl"):
         with_users_home(tools / "pip", "install", "torch==2.13.0", cwd=tmp_path)
     name = f"rlbus[{extra}]" if extra else "rlbus"
     with_users_home(tools / "pip", "install", f"{name} @ {url}", cwd=tmp_path)
@@ -94,5 +128,18 @@ def test_the_matching_example_runs(extra, origin, wheel, tmp_path):
         run(tools / program, *arguments, cwd=tmp_path)
     if not extra:
         (package,) = tmp_path.glob("env/lib/*/site-packages/rlbus")
-        assert len(list(package.glob("*/py.typed"))) == len(list(ROOT.glob("*/py.typed")))
+        assert len(list(package.rglob("py.typed"))) == len(list(ROOT.glob("*/py.typed")))
     shutil.rmtree(tmp_path / "env")
+
+
+@pytest.mark.extras
+def test_the_oldest_torch_that_the_extra_allows(wheel, tmp_path):
+    """PyPI's build of it is a download of gigabytes."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (oldest,) = project["optional-dependencies"]["torch"]
+    tools = tmp_path / "env" / "bin"
+    run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
+    wanted = f"rlbus[torch] @ {wheel.as_uri()}", oldest.replace(">=", "=="), "pytest", "hypothesis"
+    with_users_home(tools / "pip", "install", *wanted, cwd=tmp_path)
+    tests = ROOT / "tests" / "checkpoints", ROOT / "tests" / "adapters" / "torch"
+    run(tools / "pytest", "-q", "-p", "no:cacheprovider", *tests, cwd=tmp_path)

@@ -15,15 +15,16 @@ from rlbus.events import (
     EpisodeAborted,
     EpisodeEnd,
     EpisodeEvent,
+    EpisodesEnded,
     EpisodeStep,
     Event,
     HandlerFailed,
     LearningEvent,
     StepEvent,
+    Stop,
     event_classes,
 )
 from rlbus.traces.analysis.runs import lines_by_run, read_runs
-from rlbus.traces.endings import Endings
 from rlbus.traces.format.encoding import decoded_data, is_branch
 from rlbus.traces.format.lines import fields_of
 from rlbus.traces.format.reading import Line, Reader, TraceWarning
@@ -68,12 +69,12 @@ def replay(
     runs = read_runs(reader)
     if run is not None and not -len(runs) <= run < len(runs):
         raise IndexError(f"{path} holds {len(runs)} run(s), so there is no run {run}")
-    builder, endings = _Builder(), Endings(bus)
+    builder, endings = _Builder(), _Endings(bus)
     skipped: Counter[str] = Counter()
     count = cut = 0
     outer_name = bus.run_name
     if outer_name is None:
-        bus.stop_reason = None  # as a new run does
+        bus.current_run.take_stops()  # as a new run does
     try:
         for index, is_undone, line in lines_by_run(reader, runs):
             if bus.stop_requested:
@@ -86,12 +87,13 @@ def replay(
             except _Unfit as why:
                 skipped[f"{line['event']!r:.60} ({why})"] += 1
                 continue
-            bus.run_name = line["run"]
-            endings.relay(event)
+            bus.current_run.name = line["run"]
+            endings.relay(event, line["data"])
             count += 1
             cut += "cut" in line
+        endings.flush()
     finally:
-        bus.run_name = outer_name
+        bus.current_run.name = outer_name
         bus.clock.hold(None)
     notes = [f"skipped {n:,} of {what}" for what, n in skipped.most_common(10)]
     if len(skipped) > 10:
@@ -112,6 +114,40 @@ def _set_clock(clock: Clock, line: Line, *, jumped: bool) -> None:
     clock.steps, clock.episodes, clock.iterations = counts
     clock.agent_steps = line["agent_steps" if "agent_steps" in line else "step"]
     clock.hold(seconds)
+
+
+class _Endings:
+    """Relays events, and the lines of one step's endings as the batch that they were."""
+
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._ends: list[EpisodeEnd] = []
+        self._tick = 0
+        self._last: dict[str, Any] = {}  # the data of the latest ending
+
+    def relay(self, event: Event, data: dict[str, Any]) -> None:
+        is_single = isinstance(event, EpisodeEnd)
+        if self._ends and not (is_single and event.runner == self._ends[0].runner):
+            self.flush()
+        if is_single or isinstance(event, EpisodesEnded):
+            tick = data.get("tick")
+            is_same = self._last.get("more") or (
+                tick is not None and tick == self._last.get("tick")
+            )
+            self._tick, self._last = self._tick + (not is_same), data
+        if isinstance(event, EpisodeEnd):
+            self._ends.append(event)
+            if not data.get("more"):
+                self.flush()
+            return
+        if isinstance(event, EpisodesEnded):
+            event.tick = self._tick
+        self._bus.relay(event)
+
+    def flush(self) -> None:
+        ends, self._ends = self._ends, []
+        if ends:
+            self._bus.relay(EpisodesEnded.of(ends, self._tick))
 
 
 class _Unfit(Exception):
@@ -141,6 +177,10 @@ class _Builder:
             data.update({name: map_leaves(_array, data[name], branch=is_branch) for name in arrays})
         if issubclass(cls, AlgorithmEnd | HandlerFailed) and data.get("error") is not None:
             data["error"] = _error(data["error"])
+        if issubclass(cls, EpisodeEnd | EpisodesEnded):
+            data = {name: value for name, value in data.items() if name not in ("more", "tick")}
+        if issubclass(cls, AlgorithmEnd):
+            data["stops"] = tuple(Stop(**stop) for stop in data["stops"])
         if issubclass(cls, HandlerFailed):
             failed = data["failed_event"]
             try:

@@ -6,19 +6,25 @@ unless the array is written in place as `[dtype, shape, hexadecimal bytes]`. A t
 as such an array, with the names of its library, dtype and device.
 
 Whatever is written comes back equal. What would not is refused.
+
+`write_archive` is for files that get passed around, and has limits. `pack` is for the parts of a
+checkpoint, which have none, and which also keep named tuples, ordered dicts and tied arrays.
 """
 
+import functools
 import json
 import math
 import os
+import struct
 import zipfile
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections import Counter, OrderedDict, deque, namedtuple
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlbus.utils.arrays import from_bits, is_tensor, to_bits
+from rlbus.utils.arrays import from_bits, is_lazy, is_tensor, memory_of, to_bits
 from rlbus.utils.files import replacing
 from rlbus.utils.types import StrPath
 
@@ -28,6 +34,9 @@ MAX_BYTES = 2**30
 MAX_MANIFEST_BYTES, MAX_CONTAINERS, MAX_ITEMS = 2**26, 2**20, 2**22
 """The limits of a manifest. Parsed, an empty container takes twenty times its room in the file."""
 
+LAZY = object()
+"""Is read in place of a lazy layer's tensor that had no shape yet."""
+
 _PLAIN_ARRAYS = (np.ndarray, np.matrix, np.memmap, np.recarray)
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _BUILDERS: dict[str, Callable[[Any], Any]] = {
@@ -35,6 +44,9 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "float": float,
     "dict": dict,
     "counter": Counter,
+    "ordered": OrderedDict,
+    "named": lambda value: _named(*value),
+    "lazy": lambda value: LAZY,
     "bytes": bytes.fromhex,
     "deque": lambda value: deque(*value),
     "masked": lambda value: np.ma.MaskedArray(**value),
@@ -46,57 +58,68 @@ class ArchiveError(ValueError):
     """A file cannot be read, or a value cannot be stored."""
 
 
-def write_archive(
-    path: StrPath,
-    data: Any,
-    *,
-    kind: str,
-    version: int,
-    inline: int = 0,
-    draft: bool = False,
-    large: bool = False,
-    name: str = "data",
-) -> None:
-    """Store `data` whole, or leave what was at `path` as it was.
+class Packed(NamedTuple):
+    """An archive in memory. Its members may be views of the arrays that were packed."""
 
-    Arrays under `inline` bytes go into the manifest, which is much quicker than a member each.
-    A `draft` is a new file in a folder that the caller syncs and renames, so it is just written.
-    A `large` file has no limits. An error calls the data by `name`.
-    """
-    encoder = _Encoder(inline)
-    try:
-        manifest = {"kind": kind, "format": version, "data": encoder.whole(data, name)}
-        text = json.dumps(manifest, check_circular=False).encode()  # the encoder met any cycle
-        members: dict[str, Any] = encoder.members | {"manifest": np.frombuffer(text, np.uint8)}
-        if not large:
-            size = sum(array.nbytes + 1024 for array in members.values())  # with each header
-            _check_limit("the file", size, MAX_BYTES)
-            _check_limit("the manifest", len(text) + 1024, MAX_MANIFEST_BYTES)
-            _check_parts(text)
-    except ValueError as error:  # json has one of its own, for an integer of thousands of digits
-        raise ArchiveError(f"cannot write {path}: {error}") from None
-    with open(path, "xb") if draft else replacing(path) as file:
+    text: bytes
+    members: dict[str, Any]
+    devices: frozenset[str]
+
+    def write(self, file: Any) -> None:
+        members: dict[str, Any] = self.members | {"manifest": np.frombuffer(self.text, np.uint8)}
         np.savez(file, **members)
 
 
-def read_archive(path: StrPath, *, kind: str, version: int, large: bool = False) -> Any:
-    """Return the data of a file of this `kind` whose format is no newer than `version`.
+def pack(data: Any, *, kind: str, version: int, name: str = "data") -> Packed:
+    """Prepare a file for `read_numbered` with `checked=True`. An error calls the data by `name`."""
+    return _Encoder(1024, exact=True).packed(data, kind, version, name)
 
-    A `large` file has no limits, as long as it holds no more than its size on the disk.
+
+def write_archive(path: StrPath, data: Any, *, kind: str, version: int, inline: int = 0) -> None:
+    """Store `data` whole, or leave what was at `path` as it was.
+
+    Arrays under `inline` bytes go into the manifest, which is much quicker than a member each.
     """
     try:
-        with zipfile.ZipFile(path) as file:
-            size = sum(member.file_size for member in file.infolist())
-            limited = not large or size > os.path.getsize(path)
+        packed = _Encoder(inline).packed(data, kind, version, "data")
+        size = sum(array.nbytes + 1024 for array in packed.members.values())  # with each header
+        _check_limit("the file", size + len(packed.text) + 1024, MAX_BYTES)
+        _check_limit("the manifest", len(packed.text) + 1024, MAX_MANIFEST_BYTES)
+        _check_parts(packed.text)
+    except ArchiveError as error:
+        raise ArchiveError(f"cannot write {path}: {error}") from None
+    with replacing(path) as file:
+        packed.write(file)
+
+
+def read_archive(path: StrPath, *, kind: str, version: int) -> Any:
+    """Return the data of a file of this `kind` whose format is no newer than `version`."""
+    return read_numbered(path, kind=kind, version=version)[1]
+
+
+def read_numbered(
+    path: StrPath, *, kind: str, version: int, checked: bool = False, base: StrPath | None = None
+) -> tuple[int, Any]:
+    """As `read_archive`, but return the file's format beside its data.
+
+    If the caller has `checked` the whole file, its CRCs are passed over, and it has no limits as
+    long as it holds no more than its size on the disk. Members that it lacks come from `base`.
+    """
+    try:
+        with ExitStack() as stack:
+            paths = [path] if base is None else [path, base]
+            files = [stack.enter_context(zipfile.ZipFile(one)) for one in paths]
+            size = sum(member.file_size for file in files for member in file.infolist())
+            limited = not checked or size > sum(map(os.path.getsize, paths))
             if limited and size > MAX_BYTES:
                 raise ArchiveError(f"it expands to {size:,} bytes, past the limit of {MAX_BYTES:,}")
-            if "manifest.npy" not in file.namelist():
+            if "manifest.npy" not in files[0].namelist():
                 raise ArchiveError(f"it has no manifest, so it is not an rlbus {kind}")
-            unread = set(file.namelist())
             if limited:
-                size = file.getinfo("manifest.npy").file_size
+                size = files[0].getinfo("manifest.npy").file_size
                 _check_limit("its manifest", size, MAX_MANIFEST_BYTES)
-            text = _read_array(file, unread, "manifest").tobytes()
+            decoder = _Decoder(files, checked)
+            text = decoder.array("manifest").tobytes()
             if limited:
                 _check_parts(text)
             manifest = json.loads(text)
@@ -107,7 +130,7 @@ def read_archive(path: StrPath, *, kind: str, version: int, large: bool = False)
                     f"it has format {manifest['format']!r:.20} and this rlbus reads up to format "
                     f"{version}; a newer format needs a newer rlbus"
                 )
-            return _decode(manifest["data"], file, unread)
+            return manifest["format"], decoder.decode(manifest["data"])
     except ArchiveError as error:
         raise ArchiveError(f"cannot read {path}: {error}") from None
     except OSError as error:
@@ -151,9 +174,19 @@ class _Unstorable(Exception):
 class _Encoder:
     """Turns data into what JSON can say, and collects its arrays in `members`."""
 
-    def __init__(self, inline: int) -> None:
+    def __init__(self, inline: int, *, exact: bool = False) -> None:
         self.members: dict[str, Any] = {}
-        self._inline = inline
+        self._inline, self._is_exact = inline, exact
+        self._devices: set[str] = set()
+        self._met: dict[Hashable, tuple[Any, Any]] = {}  # with the array, lest its id be reused
+
+    def packed(self, data: Any, kind: str, version: int, name: str) -> Packed:
+        manifest = {"kind": kind, "format": version, "data": self.whole(data, name)}
+        try:
+            text = json.dumps(manifest, check_circular=False).encode()  # `whole` met any cycle
+        except ValueError as error:  # an integer of thousands of digits
+            raise ArchiveError(str(error)) from None
+        return Packed(text, self.members, frozenset(self._devices))
 
     def whole(self, data: Any, name: str) -> Any:
         try:
@@ -172,9 +205,11 @@ class _Encoder:
             return self._fill(list(value), enumerate(value))
         if isinstance(value, (dict, Mapping)):  # `dict` spares most values the slower check
             encoded = self._mapping(dict(value.items()))
+            if self._is_exact and isinstance(value, OrderedDict):
+                return _tagged("ordered", encoded)
             return _tagged("counter", encoded) if type(value) is Counter else encoded
         if isinstance(value, (np.ndarray, np.generic)):
-            return self._array(value)
+            return self._once(value, self._array)
         if isinstance(value, float):
             return value if math.isfinite(value) else _tagged("float", repr(float(value)))
         if value is None or isinstance(value, (int, str)):
@@ -183,12 +218,22 @@ class _Encoder:
             return _tagged("deque", [self._encode(list(value)), value.maxlen])
         if isinstance(value, bytes):
             return _tagged("bytes", value.hex())
+        if self._is_exact and isinstance(value, tuple) and hasattr(value, "_fields"):
+            return _tagged("named", [type(value).__name__, value._fields, self._encode([*value])])
         for tag, cls in _SEQUENCES.items():
             if isinstance(value, cls):
                 return _tagged(tag, self._encode(list(value)))
         if is_tensor(value):
-            return self._tensor(value)
+            return _tagged("lazy", None) if is_lazy(value) else self._once(value, self._tensor)
         raise _Unstorable(f"has type {type(value).__name__}")
+
+    def _once(self, array: Any, encode: Callable[[Any], Any]) -> Any:
+        """Let an array that comes again name the member that it has already."""
+        if not self._is_exact:
+            return encode(array)
+        if (key := memory_of(array)) not in self._met:
+            self._met[key] = array, encode(array)
+        return self._met[key][1]
 
     def _mapping(self, twin: dict[Any, Any]) -> Any:
         self._fill(twin, twin.items())
@@ -230,6 +275,7 @@ class _Encoder:
             bits, names = to_bits(value)
         except TypeError as error:
             raise _Unstorable(f"is {error}") from None
+        self._devices.add(names[-1])
         return _tagged("tensor", [self._array(bits), *names])
 
 
@@ -255,37 +301,74 @@ def _tensor(bits: Any, *names: str) -> Any:
         raise ArchiveError(str(error)) from error
 
 
-def _decode(node: Any, file: zipfile.ZipFile, unread: set[str]) -> Any:
-    if isinstance(node, list):
-        return [_decode(item, file, unread) for item in node]
-    if not isinstance(node, dict):
-        return node
-    if "$" not in node:
-        return {key: _decode(item, file, unread) for key, item in node.items()}
-    value = _decode(node["value"], file, unread)
-    if node["$"] in ("array", "scalar"):
-        array = _read_array(file, unread, value)
-        return array if node["$"] == "array" else array[()]
-    return _BUILDERS[node["$"]](value)
+def _named(name: str, fields: list[str], items: list[Any]) -> Any:
+    return _stand_in(name, tuple(fields))(*items)
 
 
-def _read_array(file: zipfile.ZipFile, unread: set[str], name: str | list[Any]) -> Any:
-    if isinstance(name, list):
-        dtype, shape, digits = name
-        return np.frombuffer(bytes.fromhex(digits), dtype).reshape(shape).copy()  # never objects
-    member = file.getinfo(f"{name}.npy")
-    unread.remove(member.filename)  # naming one member many times would get round the limit
-    with file.open(member) as stream:
-        # NumPy allocates what the header claims before it reads, so look at the claim first.
-        np.lib.format.read_magic(stream)
-        shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
-        if dtype.hasobject:
-            raise ArchiveError("it holds pickled objects, which rlbus never loads")
-        claimed = math.prod(shape) * dtype.itemsize
-        if claimed != member.file_size - stream.tell():
-            raise ArchiveError(
-                f"{name} claims {claimed:,} bytes and holds {member.file_size - stream.tell():,} "
-                f"(the limit is {MAX_BYTES:,})"
-            )
-        stream.seek(0)
-        return np.lib.format.read_array(stream, allow_pickle=False)
+@functools.lru_cache(maxsize=256)
+def _stand_in(name: str, fields: tuple[str, ...]) -> Any:
+    """Return a named tuple's class that reads like the one that was written, with no import."""
+    cls: Any = namedtuple("cls", fields, rename=True)  # type: ignore[misc]
+    cls.__name__ = cls.__qualname__ = name
+    return cls
+
+
+class _Decoder:
+    """Undoes `_Encoder`, with the members of the first of `files` that has them."""
+
+    def __init__(self, files: Sequence[zipfile.ZipFile], checked: bool) -> None:
+        self._homes = {name: file for file in reversed(files) for name in file.namelist()}
+        self._is_checked = checked
+        self._read: dict[str, Any] = {}
+
+    def decode(self, node: Any) -> Any:
+        if isinstance(node, list):
+            return [self.decode(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        if "$" not in node:
+            return {key: self.decode(item) for key, item in node.items()}
+        value = self.decode(node["value"])
+        if node["$"] in ("array", "scalar"):
+            array = self.array(value)
+            return array if node["$"] == "array" else array[()]
+        return _BUILDERS[node["$"]](value)
+
+    def array(self, name: str | list[Any]) -> Any:
+        if isinstance(name, list):  # `frombuffer` never gives objects
+            dtype, shape, digits = name
+            return np.frombuffer(bytes.fromhex(digits), dtype).reshape(shape).copy()
+        if name not in self._read:
+            self._read[name] = self._member(name)
+        elif not self._is_checked:  # whoever copied each would get round the limit
+            raise KeyError(name)
+        return self._read[name]
+
+    def _member(self, name: str) -> Any:
+        file = self._homes[f"{name}.npy"]
+        member = file.getinfo(f"{name}.npy")
+        with file.open(member) as stream:
+            # NumPy allocates what the header claims before it reads, so look at the claim first.
+            np.lib.format.read_magic(stream)
+            shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(stream)
+            if dtype.hasobject:
+                raise ArchiveError("it holds pickled objects, which rlbus never loads")
+            claimed, held = math.prod(shape) * dtype.itemsize, member.file_size - stream.tell()
+            if claimed != held:
+                raise ArchiveError(
+                    f"{name} claims {claimed:,} bytes and holds {held:,} "
+                    f"(the limit is {MAX_BYTES:,})"
+                )
+            if self._is_checked and held and member.compress_type == zipfile.ZIP_STORED:
+                raw = _at_start_of(member, file.fp)
+                flat = np.fromfile(raw, dtype, math.prod(shape), offset=stream.tell())
+                return flat.reshape(shape, order="F" if is_fortran else "C")
+            stream.seek(0)
+            return np.lib.format.read_array(stream, allow_pickle=False)
+
+
+def _at_start_of(member: zipfile.ZipInfo, file: Any) -> Any:
+    """From the file itself NumPy reads straight into the array, with no copy and no CRC."""
+    file.seek(member.header_offset + 26)  # the lengths of the name and of the extra field
+    file.seek(sum(struct.unpack("<HH", file.read(4))), os.SEEK_CUR)
+    return file

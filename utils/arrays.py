@@ -7,7 +7,7 @@ live. No library is imported here: whoever made a tensor has imported its own.
 import functools
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -25,6 +25,8 @@ _DTYPE_NAMES = (
 _STORED_LIBRARIES = ("torch", "jax", "cupy", "array_api_strict")
 _is_tensor_class: dict[type, bool] = {}
 _namespaces: dict[type, Any] = {}
+_row_tables: dict[tuple[Any, ...], Any] = {}
+_MOST_SHARED_ROWS = 2**16  # beyond that it is a buffer, and a table of its rows would be a waste
 
 
 def is_tensor(value: object) -> bool:
@@ -50,8 +52,19 @@ def namespace(array: Any) -> Any:
     return _namespaces[type(array)]
 
 
+def refuse_traced(value: object) -> None:
+    """Raise `TypeError` if JAX is tracing this value, which then has no numbers and no device."""
+    jax = sys.modules.get("jax")
+    if jax is not None and isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            "a pipeline and its events keep state on the host, so they cannot run under jax.jit, "
+            "scan or vmap; there, use rlbus.adapters.jax.functional(pipeline)"
+        )
+
+
 def device(array: Any) -> Any:
     """Return what to pass as `device=` for a new array that will be used with this one."""
+    refuse_traced(array)
     if compat.is_jax_array(array) and len(array.devices()) > 1:
         return None  # a sharding fits one shape only, and JAX moves an unplaced array by itself
     return compat.device(array)
@@ -203,6 +216,7 @@ def _add_to_parcel(parcels: list[list[int]], values: Sequence[Any], index: int) 
 
 def transfer(tensor: Any) -> NDArray[Any]:
     """Bring a tensor from its device to the host. Every such move goes through here."""
+    refuse_traced(tensor)
     tensor = astype(detach(tensor), dtype_of(tensor))
     if compat.is_torch_array(tensor):
         return np.asarray(tensor.numpy(force=True))
@@ -254,14 +268,15 @@ def take(array: Any, rows: Any) -> Any:
     rows = np.arange(array.shape[0])[to_host(rows)]
     if not rows.ndim:
         return array[int(rows), ...]
-    taken = namespace(array).take(array, like(rows.ravel(), array), axis=0)
+    taken = namespace(array).take(array, _rows_like(rows.ravel(), array), axis=0)
     return reshape(taken, (*rows.shape, *array.shape[1:])) if rows.ndim > 1 else taken
 
 
 def with_rows(array: Any, rows: Any, values: Any) -> Any:
     """Return a copy of the array in which these rows hold `values`, which may be from the host."""
     if not is_tensor(array):
-        array = array.copy()
+        is_text = array.dtype.kind in "US"  # whose dtype has a length, and would cut a longer one
+        array = array.astype(np.result_type(array, np.asarray(values))) if is_text else array.copy()
         array[to_host(rows)] = to_host(values)
         return array
     if is_tensor(values):
@@ -269,12 +284,13 @@ def with_rows(array: Any, rows: Any, values: Any) -> Any:
     if (view := host_view(array)) is not None:
         return like(with_rows(view, rows, values), array)
     xp, size = namespace(array), array.shape[0]
-    sources = np.arange(size)
-    replaced = np.atleast_1d(sources[to_host(rows)])
+    replaced = np.atleast_1d(np.arange(size)[to_host(rows)])
     values = xp.astype(like(detach(values), array), array.dtype)
     values = xp.broadcast_to(values, (len(replaced), *array.shape[1:]))
-    sources[replaced] = size + np.arange(len(replaced))
-    return take(xp.concat([detach(array), values]), sources)
+    if not replaced.size or _is_every_row(replaced, size):
+        return copy(values if replaced.size else array)
+    sources = _row_table(replaced, size, array)[1, :]
+    return xp.take(xp.concat([detach(array), values]), sources, axis=0)
 
 
 def put_rows(array: Any, rows: Any, values: Any) -> Any:
@@ -302,8 +318,48 @@ def where_rows(mask: NDArray[np.bool_], chosen: Any, others: Any) -> Any:
     The mask is on the host. No shape depends on its values, so JAX compiles this only once.
     """
     require_alike("rows", others, chosen)
-    mask = like(mask.reshape(-1, *[1] * (others.ndim - 1)), others)
-    return namespace(others).where(mask, detach(chosen), detach(others))
+    placed = reshape(flags_like(mask, others), (len(mask), *[1] * (others.ndim - 1)))
+    return namespace(others).where(placed, detach(chosen), detach(others))
+
+
+def flags_like(mask: NDArray[np.bool_], reference: Any) -> Any:
+    """Do `like` to one flag a row, with no upload if these rows were lately taken or replaced."""
+    if not is_on_device(reference):
+        return like(mask, reference)
+    xp, rows = namespace(reference), mask.nonzero()[0]
+    if len(rows) in (0, len(mask)):
+        return xp.full(mask.shape, bool(len(rows)), dtype=xp.bool, device=device(reference))
+    return _row_table(rows, len(mask), reference)[1, :] >= len(mask)
+
+
+def _rows_like(rows: NDArray[np.intp], array: Any) -> Any:
+    size = array.shape[0]
+    if _is_every_row(rows, size):
+        return namespace(array).arange(size, device=device(array))
+    if not 0 < len(rows) <= size <= _MOST_SHARED_ROWS:
+        return like(rows, array)
+    return _row_table(rows, size, array)[0, : len(rows)]
+
+
+def _is_every_row(rows: NDArray[np.intp], size: int) -> bool:
+    return len(rows) == size and np.array_equal(rows, np.arange(size))
+
+
+def _row_table(rows: NDArray[np.intp], size: int, reference: Any) -> Any:
+    """Return on the device these rows, padded, and where each row comes from in `with_rows`.
+
+    An upload waits for the device. A step takes, replaces and masks the same rows many times, those
+    that ended, and one such table serves them all.
+    """
+    key = rows.tobytes(), size, type(reference), str(device(reference))
+    table = _row_tables.get(key)
+    if table is None:
+        sources = np.arange(size)
+        sources[rows] = size + np.arange(len(rows))
+        if len(_row_tables) >= 16:
+            _row_tables.clear()
+        table = _row_tables[key] = like(np.stack([np.resize(rows, size), sources]), reference)
+    return table
 
 
 def reshape(array: Any, shape: Sequence[int]) -> Any:
@@ -390,9 +446,9 @@ def from_bits(bits: NDArray[Any], library: str, dtype: str, where: str) -> Any:
             raise TypeError(f"it holds a tensor of {dtype}, so import {library} first")
         return bits
     if library == "torch":
-        tensor = xp.from_numpy(bits).view(vars(xp)[dtype])
-        place, here = xp.device(where), xp.accelerator.current_accelerator(check_available=True)
-        has_it = here and here.type == place.type and place.index < xp.accelerator.device_count()
+        tensor, place = xp.from_numpy(bits).view(vars(xp)[dtype]), xp.device(where)
+        backend = getattr(xp, place.type, None)
+        has_it = backend and backend.is_available() and (place.index or 0) < backend.device_count()
         return tensor.to(place) if has_it else tensor
     if library == "jax" and dtype.startswith("key "):
         return xp.random.wrap_key_data(bits, impl=dtype.removeprefix("key "))
@@ -407,6 +463,35 @@ def from_bits(bits: NDArray[Any], library: str, dtype: str, where: str) -> Any:
 
 def _bits_type(xp: Any, size: int) -> Any:
     return getattr(xp, f"int{8 * size}")
+
+
+def memory_of(array: Any) -> Hashable:
+    """Return what is equal for two live arrays only if they are one, as tied weights are."""
+    if not compat.is_torch_array(array) or type(array).__name__ not in ("Tensor", "Parameter"):
+        return id(array)
+    if array.layout != sys.modules["torch"].strided or array.is_nested:
+        return id(array)
+    view = array.dtype, array.shape, array.stride(), array.is_conj(), array.is_neg()
+    return array.device, array.data_ptr(), view
+
+
+def on_card_of(array: Any, reference: Any) -> Any:
+    """Move a torch tensor to the reference's device, if that is another of the same kind."""
+    are_torch = compat.is_torch_array(array) and compat.is_torch_array(reference)
+    if are_torch and array.device.type == reference.device.type:
+        return array.to(reference.device)
+    return array
+
+
+def is_lazy(value: Any) -> bool:
+    """Say whether this is a lazy layer's tensor that has no shape yet."""
+    return compat.is_torch_array(value) and bool(sys.modules["torch"].nn.parameter.is_lazy(value))
+
+
+def make_lazy(tensor: Any, cls: type) -> None:
+    """Take back the shape that a lazy tensor of this class was given, if any."""
+    if not is_lazy(tensor):
+        tensor.data, tensor.__class__ = tensor.data.new_empty(0), cls
 
 
 def editing(values: Iterable[Any]) -> AbstractContextManager[Any]:

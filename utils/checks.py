@@ -16,10 +16,6 @@ T = TypeVar("T")
 Error = type[Exception] | None
 
 
-class WrongType(TypeError, ValueError):
-    """A setting is not even of the right type. Callers catch this by either name."""
-
-
 def as_number(value: Any) -> float | None:
     """Return a number, or a one-element array or tensor, as a Python number; otherwise `None`."""
     if type(value) is float or type(value) is int:
@@ -39,7 +35,7 @@ def check_count(name: str, value: Any, least: int = 1, *, error: Error = None) -
     """Accept a whole number of at least `least`."""
     is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not is_whole or value < least:
-        usual = ValueError if is_whole else WrongType
+        usual = ValueError if is_whole else TypeError
         raise _refusal(name, f"an integer of at least {least}", value, error or usual)
     return int(value)
 
@@ -70,7 +66,7 @@ def check_number(
         bounds = {"of at least": at_least, "above": above, "at most": at_most}
         given = [f" {words} {bound}" for words, bound in bounds.items() if bound is not None]
         wanted = "a number" + " and".join(given)
-    raise _refusal(name, wanted, value, error or (WrongType if number is None else ValueError))
+    raise _refusal(name, wanted, value, error or (TypeError if number is None else ValueError))
 
 
 def check_limit(name: str, value: Any, *, error: Error = None) -> float | None:
@@ -84,7 +80,7 @@ def check_limit(name: str, value: Any, *, error: Error = None) -> float | None:
 def check_flag(name: str, value: Any, *, error: Error = None) -> bool:
     """Accept `True` or `False`."""
     if value not in (True, False):
-        raise _refusal(name, "True or False", value, error or WrongType)
+        raise _refusal(name, "True or False", value, error or TypeError)
     return bool(value)
 
 
@@ -100,19 +96,19 @@ def check_choice(name: str, value: T, choices: Collection[Any], *, error: Error 
 def check_list(name: str, value: Any, *, error: Error = None) -> list[Any]:
     """Accept a list or a tuple. A lone string is a common slip, and is refused."""
     if not isinstance(value, list | tuple):
-        raise _refusal(name, "a list", value, error or WrongType)
+        raise _refusal(name, "a list", value, error or TypeError)
     return list(value)
 
 
 def check_function(name: str, value: T, *, error: Error = None) -> T:
     """Accept anything that can be called."""
     if not callable(value):
-        raise _refusal(name, "a function", value, error or WrongType)
+        raise _refusal(name, "a function", value, error or TypeError)
     return value
 
 
 def check_instance(name: str, value: Any, cls: type[T], *, error: Error = None) -> T:
     """Accept an instance of `cls`."""
     if not isinstance(value, cls):
-        raise _refusal(name, f"a {cls.__name__}", value, error or WrongType)
+        raise _refusal(name, f"a {cls.__name__}", value, error or TypeError)
     return value

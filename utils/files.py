@@ -1,5 +1,6 @@
 """Writing files so that a crash leaves the old one or the new one, never a part."""
 
+import errno
 import os
 import secrets
 from collections.abc import Iterator
@@ -17,6 +18,9 @@ def sync(path: StrPath) -> None:
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:  # some file systems have no such thing for a folder
+        if error.errno != errno.EINVAL or not os.path.isdir(path):
+            raise
     finally:
         os.close(descriptor)
 

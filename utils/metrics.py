@@ -162,11 +162,11 @@ class MetricsLogger:
     def compile(self) -> dict[Any, Any]:
         """Return the nested figures, and empty all but `"ema"` and `"lifetime_sum"`.
 
-        A key that is empty is left out, so a NaN here is one that was logged.
+        A key is NaN if a NaN was logged under it since the last call. An empty one is left out.
         """
         with self._lock:
             held = [(at, one) for at, one in self._summaries.items() if one.fresh or one.lasts]
-            figures = _nest((at, summary.read()) for at, summary in held)
+            figures = _nest((at, summary.report()) for at, summary in held)
             for _, summary in held:
                 summary.clear()
         return figures
@@ -184,6 +184,7 @@ class MetricsLogger:
                     settings = dict(summary.settings)
                     snapshot.append(
                         {"key": path, "settings": settings, "value": value, "weight": weight}
+                        | {"has_nan": summary.has_nan}
                     )
                     summary.clear()
         return snapshot
@@ -208,6 +209,7 @@ class MetricsLogger:
                             merged[path] = Summary(**part["settings"])
                         _check_settings(merged[path], part["settings"])
                         merged[path].merge(part["value"], part["weight"])
+                        merged[path].has_nan |= part["has_nan"]
             self._replace(merged.items())
 
     def state_dict(self) -> dict[str, Any]:

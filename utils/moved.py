@@ -7,6 +7,7 @@ the module that defined it.
 import functools
 import importlib
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -18,6 +19,7 @@ _OLD_MODULES = {
     "adapters.rllib.hooks": "adapters.rllib_hooks",
     "adapters.rllib.pooling": "adapters.rllib_pooling",
     "adapters.rllib.rows": "adapters.rllib_rows",
+    "connectors.pipeline.pooling": "connectors.state.pooling",
     "connectors.migration": "connectors.actions connectors.filters connectors.flatten "
     "connectors.frame_stack connectors.history connectors.lambdas connectors.layout "
     "connectors.per_agent connectors.prev_actions connectors.rewards connectors.rllib_config "
@@ -32,6 +34,17 @@ _OLD_MODULES = {
 _HOMES = {
     f"rlbus.{old}": f"rlbus.{new}" for new, olds in _OLD_MODULES.items() for old in olds.split()
 }
+
+
+def moved_to(home: str, name: str) -> Callable[[str], object]:
+    """Return the `__getattr__` of a module that still exists, but no longer defines this name."""
+
+    def find(wanted: str) -> object:
+        if wanted != name:
+            raise AttributeError(wanted)
+        return getattr(importlib.import_module(home), name)
+
+    return find
 
 
 class _Finder:

@@ -60,6 +60,8 @@ class Summary:
         self.weight = 0
         self.fresh = False
         """Whether anything, even a NaN, has come since it was last cleared."""
+        self.has_nan = False
+        """Whether a NaN has. It is not folded in, or it would spoil a lasting value for good."""
 
     @property
     def lasts(self) -> bool:
@@ -71,6 +73,7 @@ class Summary:
             if number is None:
                 raise TypeError(f"reduce={self.reduce!r} takes one number, found {value!r:.80}")
             value = number
+            self.has_nan |= math.isnan(number)
         if self.recent.maxlen:
             self.recent.append(value)
         elif self.reduce == "ema":
@@ -131,9 +134,16 @@ class Summary:
             return 0 if self.reduce == "lifetime_sum" else math.nan
         return value / weight if self.reduce == "mean" else value
 
+    def report(self) -> Any:
+        """As `read`, but NaN if one has come."""
+        value = self.read()
+        if not self.has_nan:
+            return value
+        return dict.fromkeys(value, math.nan) if self.reduce == "percentiles" else math.nan
+
     def clear(self) -> None:
         self.recent.clear()
-        self.weight, self.fresh = 0, False
+        self.weight, self.fresh, self.has_nan = 0, False, False
         if not self.lasts:
             self.value = None
 
@@ -144,7 +154,7 @@ class Summary:
             "value": list(self.value or ()) if self.reduce in _SERIES else self.value,
             "weight": self.weight,
             "fresh": self.fresh,
-        }
+        } | ({"has_nan": True} if self.has_nan else {})
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Summary":
@@ -152,6 +162,7 @@ class Summary:
         summary.recent.extend(state["recent"])
         summary.value = list(state["value"]) if summary.reduce in _SERIES else state["value"]
         summary.weight, summary.fresh = state["weight"], state["fresh"]
+        summary.has_nan = "has_nan" in state
         return summary
 
     def _counts(self, value: Any) -> bool:

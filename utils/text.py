@@ -1,12 +1,32 @@
 """Words and numbers as text that is safe in a terminal."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
 def nearest(name: str, known: Iterable[str], likeness: float = 0) -> str | None:
     """Return the known name that a misspelt one most resembles, if any is so much like it."""
     return next(iter(difflib.get_close_matches(name, list(known), 1, likeness)), None)
+
+
+def misspelt(name: str, known: Iterable[str]) -> bool:
+    """Tell whether a name is surely a slip for a known one, and not a relative such as `val_loss`.
+
+    >>> misspelt("los", ["loss"]), misspelt("eval/return", ["return", "train/return"])
+    (True, False)
+    """
+    head, _, tail = name.rpartition("/")
+    siblings = (one.rpartition("/")[2] for one in known if one.rpartition("/")[0] == head)
+    return any(_is_slip(tail, one) for one in siblings)
+
+
+def _is_slip(name: str, known: str) -> bool:
+    """Relatives differ in a number, as `top1` and `top5` do, or in their first word."""
+    if name.endswith(known) or re.findall(r"\d+", name) != re.findall(r"\d+", known):
+        return False
+    first, known_first = name.partition("_")[0], known.partition("_")[0]
+    return bool(nearest(name, [known], 0.83) and nearest(first, [known_first], 0.83))
 
 
 def printable(text: str) -> str:

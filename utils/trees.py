@@ -54,7 +54,7 @@ def map_leaves(fn: Callable[..., Any], tree: Tree, *others: Tree, branch: Rule =
     """
     if isinstance(tree, np.ndarray) or not branch(tree):
         return fn(tree, *others)
-    if not isinstance(tree, tuple | list):
+    if not isinstance(tree, (tuple, list)):  # torch 2.8 compiles neither `|` nor `_make`
         return {
             key: map_leaves(fn, sub, *(other[key] for other in others), branch=branch)
             for key, sub in tree.items()
@@ -62,7 +62,7 @@ def map_leaves(fn: Callable[..., Any], tree: Tree, *others: Tree, branch: Rule =
     items = [map_leaves(fn, *subs, branch=branch) for subs in zip(tree, *others, strict=True)]
     if isinstance(tree, list) and branch is not is_state:
         return items
-    return getattr(tree, "_make", tuple)(items)  # a named tuple keeps its class
+    return type(tree)(*items) if hasattr(tree, "_make") else tuple(items)
 
 
 def rebuild(tree: Tree, leaf: Callable[[Any], Any], as_dict: Any, as_tuple: Any = tuple) -> Any:
@@ -88,7 +88,7 @@ def _walk(tree: Tree, branch: Rule, path: Path, above: Path) -> Iterator[tuple[P
     if not branch(tree):
         yield path, tree
     elif id(tree) not in above:
-        items: Iterable[Any] = enumerate(tree) if isinstance(tree, tuple | list) else tree.items()
+        items: Iterable[Any] = enumerate(tree) if isinstance(tree, (tuple, list)) else tree.items()
         for key, sub in items:
             yield from _walk(sub, branch, (*path, key), (*above, id(tree)))
 
@@ -111,8 +111,8 @@ def copy_arrays(tree: Tree) -> Tree:
 
     Tensors stay on their device, and leave their autograd graph.
     """
-    if isinstance(tree, np.ndarray):
-        return _copied(tree)
+    if type(tree) is np.ndarray and not tree.dtype.hasobject:
+        return tree.copy("K")
     return map_leaves(_copied, tree, branch=is_container)
 
 
@@ -147,6 +147,7 @@ def count_rows(batch: Tree) -> int:
     if isinstance(batch, np.ndarray) and batch.ndim:
         return len(batch)
     leaf = batch if arrays.is_array(batch) else next(leaves(batch, is_batch), batch)
+    _refuse_bare_text(leaf)
     try:
         return int(leaf.shape[0]) if arrays.is_array(leaf) else len(leaf)
     except (TypeError, IndexError):
@@ -155,12 +156,15 @@ def count_rows(batch: Tree) -> int:
 
 def take_rows(batch: Tree, rows: Any) -> Tree:
     """Index the first axis of every leaf, by one row or an array of rows. `None` stays `None`."""
+    if type(batch) is np.ndarray:
+        return arrays.take(batch, rows)
 
     def take(leaf: Any) -> Any:
         if leaf is None:
             return None
         if arrays.is_array(leaf):
             return arrays.take(leaf, rows)
+        _refuse_bare_text(leaf)
         return leaf[rows] if np.ndim(rows) == 0 else [leaf[row] for row in rows]
 
     return map_leaves(take, batch, branch=is_batch)
@@ -173,11 +177,23 @@ def stack_rows(rows: Sequence[Tree]) -> Tree:
 
 def with_rows(batch: Tree, rows: Any, values: Tree) -> Tree:
     """Return a copy of the batch in which these rows hold `values`."""
+    if type(batch) is np.ndarray:
+        return arrays.with_rows(batch, rows, values)
 
     def put(leaf: Any, new: Any) -> Any:
         if arrays.is_array(leaf):
             return arrays.with_rows(leaf, rows, new)
+        _refuse_bare_text(leaf)
+        _refuse_bare_text(new)
         replaced = dict(zip(rows, new, strict=True))
         return type(leaf)(replaced.get(row, old) for row, old in enumerate(leaf))
 
     return map_leaves(put, batch, values, branch=is_batch)
+
+
+def _refuse_bare_text(leaf: Any) -> None:
+    """Its letters would pass for rows."""
+    if isinstance(leaf, str | bytes):
+        raise ValueError(
+            f"expected a batch with a row per slot, found the text {leaf!r:.80}; put it in a list"
+        )

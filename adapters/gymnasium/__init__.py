@@ -5,8 +5,11 @@ from typing import Any, overload
 from gymnasium import Env
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from rlbus.adapters.gymnasium.batched import BatchedEnv, is_batched
+from rlbus.adapters.gymnasium.pools import BusAtariEnv, BusEnvPool, is_ale, is_envpool
 from rlbus.adapters.gymnasium.single import BusEnv
 from rlbus.adapters.gymnasium.vector import BusVectorEnv
+from rlbus.adapters.stream import autoreset_named
 from rlbus.connectors import Pipeline
 from rlbus.events import Bus
 
@@ -44,7 +47,7 @@ def wrap(
 ) -> BusEnv | BusVectorEnv:
     """Return a wrapper of the same kind that emits step and episode events and runs the pipeline.
 
-    Put it outside every wrapper that ends episodes or changes rewards.
+    Put it outside every wrapper that ends episodes.
 
     >>> import gymnasium
     >>> with Bus() as bus, wrap(gymnasium.make_vec("CartPole-v1", 3), bus) as envs:
@@ -54,7 +57,8 @@ def wrap(
     3
 
     Args:
-        env: A single or a vector environment. A vector of tensors gives tensors.
+        env: A single or a vector environment. Isaac Lab's batched `Env` becomes a vector. A vector
+            of tensors gives tensors.
         bus: The bus that hears its events.
         pipeline: Transforms its observations, rewards and actions.
         source: The source of its events.
@@ -63,36 +67,19 @@ def wrap(
 
     Raises:
         TypeError: `env` is not gymnasium's.
-        ValueError: The source has a live environment, or the autoreset mode is not known.
+        ValueError: The source has a live environment, the autoreset mode is not known, or an
+            emulator's returns would not be the game's score.
         ConnectorError: The pipeline does not fit the spaces, or is attached elsewhere.
     """
-    mode = None if autoreset_mode is None else _named_mode(autoreset_mode)
-    if isinstance(env, VectorEnv):
-        return BusVectorEnv(env, bus, pipeline, source, history, mode or _declared_mode(env))
-    if isinstance(env, Env):
-        return BusEnv(env, bus, pipeline, source, history, mode)
-    raise TypeError(
-        f"expected a gymnasium Env or VectorEnv, found {type(env).__name__}; Stable-Baselines3 "
-        "and PettingZoo have rlbus.adapters.sb3.wrap and rlbus.adapters.pettingzoo.wrap"
-    )
-
-
-def _named_mode(name: Any) -> AutoresetMode:
-    for mode in AutoresetMode:
-        if name in (mode, mode.value, mode.name, mode.name.lower()):
-            return mode
-    valid = [mode.value for mode in AutoresetMode]
-    raise ValueError(f"autoreset_mode must be one of {valid}, found {name!r}")
-
-
-def _declared_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
-    # The attribute comes first: some environments share one metadata dict, and overwrite it.
-    name = getattr(env.unwrapped, "autoreset_mode", None)
-    if name is None and env.metadata is not VectorEnv.metadata:
-        name = env.metadata.get("autoreset_mode")
-    if name is None:
-        raise ValueError(
-            f"{type(env.unwrapped).__name__} does not say when it resets, and a guess could "
-            "count wrongly; pass autoreset_mode='NextStep', 'SameStep' or 'Disabled'"
+    mode = None if autoreset_mode is None else autoreset_named(autoreset_mode, "autoreset_mode")
+    if not isinstance(env, VectorEnv | Env):
+        raise TypeError(
+            f"expected a gymnasium Env or VectorEnv, found {type(env).__name__}; "
+            "rlbus.wrap takes those of Stable-Baselines3, PettingZoo and rsl_rl too"
         )
-    return _named_mode(name)
+    if not isinstance(env, VectorEnv):
+        if not is_batched(env):
+            return BusEnv(env, bus, pipeline, source, history, mode)
+        env = BatchedEnv(env)
+    wrapper = BusEnvPool if is_envpool(env) else BusAtariEnv if is_ale(env) else BusVectorEnv
+    return wrapper(env, bus, pipeline, source, history, mode)

@@ -1,94 +1,78 @@
-"""Under same-step autoreset, parting an episode's last step from the next one's start.
+"""Under same-step autoreset, finding an episode's last observation and info in the step's info.
 
-The step returns the new episode's observation and info. The old episode's are in the info: as an
-object array and a masked dict in gymnasium, in each row's dict after `DictInfoToList`, and as a
-whole batch with no info in ale-py and in simulators on tensors.
+They are an object array and a masked dict in gymnasium, in each row's dict after `DictInfoToList`,
+and whole batches in ale-py and in simulators on tensors. ManiSkill says `final_observation`.
 """
 
 import copy
-import warnings
-from collections.abc import Mapping
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 
-from rlbus.adapters import crossing
 from rlbus.connectors.spaces.layout import Layout
-from rlbus.events.types.infos import take_info
 from rlbus.utils import arrays
 from rlbus.utils.trees import copy_arrays, take_rows, with_rows
 from rlbus.utils.types import Flags, Info, Slots, Space, Tree
 
-_FINAL = ("final_obs", "_final_obs", "final_info", "_final_info")
+_NAMES = ("final_obs", "final_observation")
+_FINAL = {prefix + name for name in (*_NAMES, "final_info") for prefix in ("", "_")}
+
+
+def final_name(info: Info) -> str | None:
+    """Return the key of the last observations, if the info has them."""
+    for one in (info,) if isinstance(info, dict) else info:
+        for name in _NAMES:
+            if name in one:
+                return name
+    return None
 
 
 class FinalSteps:
-    """Reads and rewrites the infos of one vector environment."""
+    """Reads and rewrites the infos of one vector environment, on a step that ends episodes."""
 
     def __init__(self, space: Space) -> None:
         self._layout = Layout(space, "final_obs")
-        self._seen: dict[int, Any] = {}
 
-    def are_in(self, info: Info) -> bool:
-        if isinstance(info, dict):
-            return "final_obs" in info
-        return any("final_obs" in one for one in info)
-
-    def last_obs(self, obs: Tree, done: Flags, info: Info) -> Tree:
-        """Return the batch with the true last observation in each row that ended."""
-        finals = info["final_obs"] if isinstance(info, dict) else [i.get("final_obs") for i in info]
+    def last_obs(self, obs: Tree, rows: Slots, info: Info, name: str) -> Tree:
+        """Return a whole batch that has the true last observation in these rows."""
+        finals = info[name] if isinstance(info, dict) else [one.get(name) for one in info]
         if _is_dense(finals):
-            return crossing.merged(obs, finals, done, "final_obs")
-        rows = done.nonzero()[0]
-        columns = list(zip(*(self._layout.split(finals[row]) for row in rows), strict=True))
-        firsts = self._layout.split(obs)
-        for row, final in zip(rows.tolist(), columns[0], strict=True):
-            self._warn_of_reuse(row, final, firsts[0])
+            return finals
+        if type(obs) is np.ndarray:
+            return with_rows(obs, rows, np.array([finals[row] for row in rows]))
+        columns = zip(*(self._layout.split(finals[row]) for row in rows), strict=True)
         stacked = [
-            arrays.stack(column) if arrays.is_array(first) else copy_arrays(list(column))
-            for first, column in zip(firsts, columns, strict=True)
+            arrays.stack(column) if arrays.is_array(first) else list(column)
+            for first, column in zip(self._layout.split(obs), columns, strict=True)
         ]
         return with_rows(obs, rows, self._layout.join(stacked))
 
-    def last_info(self, info: Info, done: Flags) -> Info:
-        """Return the info from which `info_for` reads the ending episodes' own."""
-        if not isinstance(info, dict):
-            rows = zip(info, done, strict=True)
-            return [_final_info(one) if ended else one for one, ended in rows]
-        return {"_final_info": done, **info, "final_info": _final_info(info)}
-
-    def first_info(self, info: Info, rows: Slots, count: int) -> Info:
-        if not isinstance(info, dict):
-            return [_without_finals(info[row]) for row in rows]
-        return take_info(_without_finals(info), rows, count)
-
-    def with_last_obs(self, info: Info, obs: Tree, rows: Slots) -> Info:
+    def with_last_obs(self, info: Info, obs: Tree, rows: Slots, name: str) -> Info:
         """Return the info with the transformed last observations, in the form that it had."""
-        if isinstance(info, dict) and _is_dense(info["final_obs"]):
-            return {**info, "final_obs": copy_arrays(obs)}
+        if isinstance(info, dict) and _is_dense(info[name]):
+            return {**info, name: copy_arrays(obs)}
         lasts = {row: copy_arrays(take_rows(obs, row)) for row in rows.tolist()}
         if not isinstance(info, dict):
-            return with_rows(info, rows, [{**info[row], "final_obs": lasts[row]} for row in lasts])
-        finals = copy.copy(info["final_obs"])
+            return with_rows(info, rows, [{**info[row], name: lasts[row]} for row in lasts])
+        finals = copy.copy(info[name])
         for row, last in lasts.items():
             finals[row] = last
-        return {**info, "final_obs": finals}
-
-    def _warn_of_reuse(self, row: int, final: Any, firsts: Any) -> None:
-        is_reused = isinstance(final, np.ndarray) and self._seen.get(row) is final
-        self._seen[row] = final
-        if is_reused and np.array_equal(final, arrays.to_host(firsts)[row]):
-            warnings.warn(
-                "the environment seems to reuse its observation array, so final_obs holds the "
-                "next episode's first observation; make it return a copy",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        return {**info, name: finals}
 
 
-def is_summary(value: Any) -> TypeGuard[Mapping[str, Any]]:
-    """Tell an episode's return and length, as `RecordEpisodeStatistics` and `Monitor` give them."""
-    return isinstance(value, dict) and "r" in value and "l" in value
+def split_info(info: Info, done: Flags) -> tuple[Info, Info]:
+    """Return the step's own info, and that from which the new episodes' is read."""
+    if not isinstance(info, dict):
+        own = [_final_info(one) if ended else one for one, ended in zip(info, done, strict=True)]
+        return own, [_first_info(one) for one in info]
+    if "final_info" in info and _is_dense(info.get("final_observation", [])):
+        return _final_info(info), _first_info(info)  # ManiSkill's holds the whole step's
+    first_info = _first_info(info)
+    return {**first_info, "final_info": _final_info(info), "_final_info": done}, first_info
+
+
+def without_finals(info: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in info.items() if key not in _FINAL}
 
 
 def _is_dense(finals: Any) -> bool:
@@ -99,7 +83,11 @@ def _is_dense(finals: Any) -> bool:
 
 def _summaries(info: dict[str, Any]) -> list[str]:
     """Return the keys, masks included, under which a vector wrapper reports ended episodes."""
-    keys = [key for key, value in info.items() if is_summary(value) and key not in _FINAL]
+    keys = [
+        key
+        for key, value in info.items()
+        if isinstance(value, dict) and "r" in value and "l" in value and key not in _FINAL
+    ]
     return [name for key in keys for name in (key, f"_{key}") if name in info]
 
 
@@ -107,6 +95,6 @@ def _final_info(info: dict[str, Any]) -> dict[str, Any]:
     return {**{key: info[key] for key in _summaries(info)}, **info.get("final_info", {})}
 
 
-def _without_finals(info: dict[str, Any]) -> dict[str, Any]:
-    old = (*_FINAL, *_summaries(info))
-    return {key: value for key, value in info.items() if key not in old}
+def _first_info(info: dict[str, Any]) -> dict[str, Any]:
+    summaries = _summaries(info)
+    return {key: value for key, value in without_finals(info).items() if key not in summaries}

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from contextlib import closing
-from typing import Any, SupportsFloat
+from typing import Any, SupportsFloat, cast
 
 import numpy as np
 from gymnasium import Env, Wrapper
@@ -12,13 +12,16 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import Autoreset
 
-from rlbus.adapters.feed import Feed, attached_pipelines
+from rlbus.adapters.feed import attached_pipelines, closed_on_error
+from rlbus.adapters.scores import follow_scores
+from rlbus.adapters.stream import Stream
 from rlbus.connectors import ConnectorError, Pipeline
 from rlbus.connectors.spaces.layout import Layout, add_row_axis
-from rlbus.events import Bus, EnvReset, EnvStep
+from rlbus.events import Bus
 from rlbus.events.types.infos import SingleInfo
 from rlbus.events.types.step import check_reward
 from rlbus.utils.trees import copy_arrays, take_rows
+from rlbus.utils.types import Space
 
 
 class BusEnv(Wrapper[Any, Any, Any, Any]):
@@ -36,22 +39,28 @@ class BusEnv(Wrapper[Any, Any, Any, Any]):
         if mode is AutoresetMode.SAME_STEP:
             raise ValueError("same-step autoreset is for vector environments, found a single one")
         super().__init__(env)
-        self._autoresets = mode is AutoresetMode.NEXT_STEP if mode else _has_autoreset(env)
-        self._feed = feed = Feed(
+        has_autoreset = _has_autoreset(env)
+        self._autoresets = mode is AutoresetMode.NEXT_STEP if mode else has_autoreset
+        self._stream = stream = Stream(
             bus,
             pipeline,
-            env=env,
             observation_space=env.observation_space,
             action_space=env.action_space,
             num_envs=1,
+            autoreset="next_step" if self._autoresets else "disabled",
             source=source,
             history=history,
-            memory={"began": False, "ended": False},
+            env=env,
         )
-        self.observation_space, self.action_space = feed.observation_space, feed.action_space
+        stream.doubts_autoreset = not has_autoreset
+        with closed_on_error(stream):
+            follow_scores(stream, bus, lambda method, *given: [getattr(env, method)(*given)])
+        self.observation_space = cast(Space, stream.observation_space)
+        self.action_space = cast(Space, stream.action_space)
         self._pipelines = attached_pipelines(bus, source)
         self._observations = Layout(env.observation_space, "the environment's observation")
-        self._actions = Layout(feed.action_space, "the action")
+        self._actions = Layout(self.action_space, "the action")
+        self._is_lost = False  # a reset has failed
 
     @property
     def spec(self) -> EnvSpec | None:  # type: ignore[override]
@@ -76,53 +85,40 @@ class BusEnv(Wrapper[Any, Any, Any, Any]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         """Begin an episode, and abort the one that is open."""
-        self._feed.check_open()
-        self._feed.bus.emit(EnvReset(slots=[0], source=self._feed.source))
+        self._is_lost = True
+        self._stream.expect_reset()
         obs, info = self.env.reset(seed=seed, options=options)
-        return self._start(obs, info), info
+        batch, self._is_lost = self._observations.batch_of_one(obs), False
+        seen = self._stream.reset(batch, SingleInfo(info))
+        return obs if self._stream.is_raw else _bare(seen), info
 
     def step(
         self, action: Any, extras: dict[str, Any] | None = None
     ) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         """Step with the policy's action. `extras` holds its other outputs, such as its state."""
-        feed, memory = self._feed, self._feed.memory
-        if not memory["began"] or (memory["ended"] and not self._autoresets):
+        stream, due = self._stream, self._stream.due
+        if due is None or self._is_lost or (due[0] and not self._autoresets):
             raise ResetNeeded("no episode is running: call reset before step")
-        chosen = self._actions.batch_of_one(action)
-        sent = feed.act(chosen, None if extras is None else add_row_axis(extras))
-        if memory["ended"]:
-            feed.bus.emit(EnvReset(slots=[0], source=feed.source))
-        result = self.env.step(action if sent is chosen else copy_arrays(take_rows(sent, 0)))
+        chosen = _batch_of_one(self._actions, action)
+        sent = stream.act(chosen, None if extras is None else add_row_axis(extras))
+        result = self.env.step(action if sent is chosen else _bare(sent))
         obs, reward, terminated, truncated, info = result
-        if memory["ended"]:
-            return self._start(obs, info), 0.0, False, False, info
-        memory["ended"] = bool(terminated or truncated)
-        event = feed.bus.emit(
-            EnvStep(
-                obs=self._observations.batch_of_one(obs),
-                reward=np.array([check_reward(reward)], float),
-                terminated=np.array([bool(terminated)]),
-                truncated=np.array([bool(truncated)]),
-                action=sent,
-                policy_action=chosen,
-                info=SingleInfo(info),
-                source=feed.source,
-            )
+        paid = reward if type(reward) is float else check_reward(reward)
+        step = stream.step(
+            _batch_of_one(self._observations, obs),
+            [paid],
+            [bool(terminated)],
+            [bool(truncated)],
+            info=SingleInfo(info),
         )
-        if event.reward is not event.raw_reward:
-            reward = float(event.reward[0])
-        return _bare(event, obs), reward, terminated, truncated, info
+        if (changed := step.reward.item()) != paid:
+            reward = changed
+        return obs if stream.is_raw else _bare(step.obs), reward, terminated, truncated, info
 
     def close(self) -> None:
         """Abort the open episode, leave the bus, and close the environment."""
         with closing(self.env):
-            self._feed.close()
-
-    def _start(self, obs: Any, info: dict[str, Any]) -> Any:
-        self._feed.memory.update(began=True, ended=False)
-        batch = self._observations.batch_of_one(obs)
-        event = EnvStep.start(batch, info=SingleInfo(info), source=self._feed.source)
-        return _bare(self._feed.bus.emit(event), obs)
+            self._stream.close()
 
 
 def remake(env: Env[Any, Any], pipelines: list[Any]) -> BusEnv:
@@ -138,10 +134,17 @@ def _recipe(pipeline: Pipeline) -> Any:
         return pipeline.copy()
 
 
-def _bare(event: EnvStep, obs: Any) -> Any:
-    if event.obs is event.raw_obs:
-        return obs
-    return copy_arrays(take_rows(event.obs, 0))  # a pipeline may give views of what is kept
+def _batch_of_one(layout: Layout, value: Any) -> Any:
+    """A view will do for plain numbers, since the stream copies what it keeps."""
+    value = np.asarray(value) if type(value) is int else value
+    is_plain = isinstance(value, (np.ndarray, np.number)) and value.dtype.kind in "fiu"
+    is_one = is_plain and value.shape == layout.space.shape
+    return value[None] if is_one else layout.batch_of_one(value)
+
+
+def _bare(batch: Any) -> Any:
+    """Return a copy of the one row, as a view would change what an event holds."""
+    return copy_arrays(batch[0] if type(batch) is np.ndarray else take_rows(batch, 0))
 
 
 def _has_autoreset(env: Any) -> bool:

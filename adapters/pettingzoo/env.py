@@ -1,7 +1,6 @@
 """The wrapper of a PettingZoo parallel environment: dicts by agent in, batches by slot out."""
 
 import itertools
-import warnings
 from collections.abc import Hashable, Iterable, Mapping
 from contextlib import closing
 from typing import Any
@@ -39,6 +38,7 @@ class _Row:
     truncated: bool = False
     action: Any = None
     policy_action: Any = None
+    repeated: bool = False
 
 
 class BusParallelEnv(ClosedOnExit, BaseParallelWrapper):  # type: ignore[misc]
@@ -49,6 +49,9 @@ class BusParallelEnv(ClosedOnExit, BaseParallelWrapper):  # type: ignore[misc]
     ) -> None:
         super().__init__(env)
         possible = getattr(env, "possible_agents", ())
+        # `seats` has each playing agent's slot, its last observation, and what it is `owed`: the
+        # reward that it got on joining. `left` has those who left, while they are still reported.
+        self._memory: dict[str, Any] = {"seats": {}, "left": {}}
         self._feed = Feed(
             bus,
             pipeline,
@@ -58,12 +61,10 @@ class BusParallelEnv(ClosedOnExit, BaseParallelWrapper):  # type: ignore[misc]
             num_envs=1,
             source=source,
             history=history,
-            # `seats` has each playing agent's slot, its last observation, and what it is `owed`:
-            # the reward that it got on joining. `left` has those who left, while still reported.
-            memory={"seats": {}, "left": {}},
+            remember=self._memory.copy,
+            recall=self._memory.update,
         )
         self._feed.leaving.callback(self._leave_game)
-        self._memory = self._feed.memory
         self._agents = Agents(env, attached_pipelines(bus, source))
 
     def observation_space(self, agent: Hashable) -> Space[Any]:
@@ -108,12 +109,14 @@ class BusParallelEnv(ClosedOnExit, BaseParallelWrapper):  # type: ignore[misc]
         """Step with the policy's actions. `extras` holds each agent's other outputs."""
         if not self._memory["seats"]:
             raise ResetNeeded("no game is running: call reset before step")
+        self._feed.check_open()
         if not isinstance(actions, Mapping):
             raise TypeError(f"expected a dict of actions by agent, found {type(actions).__name__}")
         sent, acted = self._act(actions, extras, _turn_taker(self.env))
         obs, rewards, terminations, truncations, infos = result = self.env.step(sent)
         try:
             rows = self._rows(result, acted)
+            _refuse_lost_rewards(rewards, rows)
             events = self._events(rows)
         except Exception:
             self._memory["seats"] = {}  # the game has moved on without its events
@@ -126,7 +129,6 @@ class BusParallelEnv(ClosedOnExit, BaseParallelWrapper):  # type: ignore[misc]
         transitions = [event for event in events if not event.first.any()]
         transitions[0].env_steps, transitions[-1].game_over = 1, not self._memory["seats"]
         self._emit(events)
-        self._warn_of_lost_rewards(rewards, rows)
         given = self._rewards(rewards, events, owed)
         return self._observations(obs, events), given, terminations, truncations, infos
 
@@ -207,6 +209,7 @@ class BusParallelEnv(ClosedOnExit, BaseParallelWrapper):  # type: ignore[misc]
                 truncated=bool(truncations.get(agent)) or not (terminated or agent in present),
                 action=action,
                 policy_action=policy_action,
+                repeated=agent not in obs or agent in passing,
             )
             rows.append(row)
         return rows
@@ -223,7 +226,7 @@ class BusParallelEnv(ClosedOnExit, BaseParallelWrapper):  # type: ignore[misc]
         return [self._event(group) for group in groups.values()]
 
     def _event(self, rows: list[_Row]) -> EnvStep:
-        agents = [row.agent for row in rows]
+        agents, repeated = [row.agent for row in rows], [row.repeated for row in rows]
         return EnvStep(
             obs=join_rows([row.obs for row in rows], agents, "observations"),
             reward=[row.reward for row in rows],
@@ -235,6 +238,7 @@ class BusParallelEnv(ClosedOnExit, BaseParallelWrapper):  # type: ignore[misc]
             info=[row.info or {} for row in rows],
             slots=[row.slot for row in rows],
             agent_ids=agents,
+            repeated=repeated if any(repeated) else None,
             env_steps=0,
             game_over=False,
             source=self._feed.source,
@@ -260,6 +264,8 @@ class BusParallelEnv(ClosedOnExit, BaseParallelWrapper):  # type: ignore[misc]
             for agent, seat in seats.items()
             if seat["owed"]
         ]
+        for row in unpaid:
+            row.repeated = True
         self._emit(self._events(unpaid))
 
     def _emit(self, events: Iterable[EnvStep]) -> None:
@@ -291,14 +297,14 @@ class BusParallelEnv(ClosedOnExit, BaseParallelWrapper):  # type: ignore[misc]
                     given[agent] = reward - owed.get(agent, 0.0)
         return given
 
-    def _warn_of_lost_rewards(self, rewards: ByAgent, rows: list[_Row]) -> None:
-        counted = {row.agent for row in rows}
-        if lost := [a for a, reward in rewards.items() if a not in counted and np.any(reward)]:
-            warnings.warn(
-                f"{lost} got a reward while not in the game, so it is in no episode's return",
-                RuntimeWarning,
-                stacklevel=3,
-            )
+
+def _refuse_lost_rewards(rewards: ByAgent, rows: list[_Row]) -> None:
+    counted = {row.agent for row in rows}
+    if lost := [a for a, reward in rewards.items() if a not in counted and np.any(reward)]:
+        raise RuntimeError(
+            f"{lost} got a reward while not in the game, so no return would hold it; pay an agent "
+            "in the step in which it leaves, or keep it in env.agents until it is paid"
+        )
 
 
 def _turn_taker(env: Any) -> Hashable:

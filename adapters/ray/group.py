@@ -1,6 +1,5 @@
 """The driver's side of a group of runners: its rounds, its losses and its end."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self, TypeVar
@@ -8,13 +7,14 @@ from typing import Any, Self, TypeVar
 import numpy as np
 import ray
 
+from rlbus.adapters.copies import refuse_unshared_state
 from rlbus.adapters.ray import cluster
 from rlbus.adapters.ray.actors import Actors
 from rlbus.adapters.ray.inbox import Inbox
 from rlbus.adapters.ray.messages import Failure, Order, Reply, heard_by, pack, unpack, unsendable
 from rlbus.adapters.ray.outbox import STEP_EVENTS
 from rlbus.adapters.ray.runner import Recipe, Runner
-from rlbus.connectors import Connector, ConnectorError, Pipeline
+from rlbus.connectors import ConnectorError, Pipeline
 from rlbus.events import Bus, EnvironmentCreated, EnvRunnersRecreated, Event, SampleEnd, SampleStart
 from rlbus.utils.checks import check_count, check_function, check_instance, check_number
 from rlbus.utils.types import Tree
@@ -101,7 +101,6 @@ class RunnerGroup:
         self._weights: Any = None
         self._repeats: list[bytes] = []
         self._is_open = self._is_sampling = self._is_delivering = False
-        self._warned: set[type[Event]] = set()
         parts["pipeline"] = None if pipeline is None else pipeline.copy()
         packed = {name: pack(part, name) for name, part in parts.items()}
         with ExitStack() as stack:
@@ -121,7 +120,8 @@ class RunnerGroup:
                 num_envs=sum(slots),
             )
             bus.emit(created)
-            _warn_of_unshared_state(self._members)
+            if pipeline is not None:
+                refuse_unshared_state(pipeline)
             self._stack = stack.pop_all()
         self._is_open = True
         self.num_envs = created.num_envs
@@ -145,6 +145,7 @@ class RunnerGroup:
                 and the group closes.
             TypeError: The weights cannot be pickled, or the policy has no `set_weights`.
             ConnectorError: The pipeline's members have changed since the group was built.
+            ValueError: A handler on the driver waits for step events that are not relayed.
             RuntimeError: The group is closed, or a round is under way.
         """
         self._check_open()
@@ -160,7 +161,7 @@ class RunnerGroup:
         except TypeError as error:
             raise unsendable(weights, "weights", error) from error
         order = self._order()
-        self._warn_of_missed_steps()
+        self._refuse_missed_steps()
         self._weights = self._weights if stored is None else stored
         with self._closing_on_error():
             self._is_sampling = True
@@ -273,22 +274,21 @@ class RunnerGroup:
             )
         statistics = {} if pipeline is None else pipeline.get_statistics()
         training = [member.training for member in self._members]
-        return Order(statistics, training, heard_by(self._bus, self._unwanted))
+        settings = [{n: getattr(one, n) for n in one.changed_settings} for one in self._members]
+        return Order(statistics, training, heard_by(self._bus, self._unwanted), settings)
 
-    def _warn_of_missed_steps(self) -> None:
+    def _refuse_missed_steps(self) -> None:
         """A handler that asks for a step class by name would go without, and never know."""
-        for cls in self._unwanted - self._warned:
-            entries = self._bus.signal(cls).entries_for("train")
-            # Pipelines and the stock handlers are made to work without them.
-            modules = {entry.name: str(getattr(entry.fn, "__module__", "")) for entry in entries}
-            if names := [name for name in modules if not modules[name].startswith("rlbus.")]:
-                self._warned.add(cls)
-                warnings.warn(
-                    f"{', '.join(names)} will hear no {cls.__name__} from the runners; give "
-                    f"RunnerGroup step_events=[{cls.__name__}], or move it to make_handlers",
-                    RuntimeWarning,
-                    stacklevel=3,
-                )
+        for cls in self._unwanted:
+            for entry in self._bus.signal(cls).entries_for("train"):
+                # Pipelines and the stock handlers are made to work without them.
+                is_stock = str(getattr(entry.fn, "__module__", "")).startswith("rlbus.")
+                if not is_stock and entry.options.scope.covers(cls, "train", True, self._bus.rank):
+                    raise ValueError(
+                        f"{entry.name} would hear no {cls.__name__} from the runners; move it to "
+                        f"make_handlers, give RunnerGroup step_events=[{cls.__name__}], or "
+                        "subscribe it to another source"
+                    )
 
     def _close(self, *, in_step: bool) -> None:
         """`in_step` says that the driver has all that the runners have done."""
@@ -339,17 +339,6 @@ class RunnerGroup:
         if self._is_open and (self._is_sampling or self._is_delivering):
             raise RuntimeError(
                 f"cannot {doing} while a round is under way; a handler can call bus.request_stop"
-            )
-
-
-def _warn_of_unshared_state(members: list[Connector]) -> None:
-    for member in members:
-        if member.training and (keys := member.state_dict().keys() - {"slots", "statistics"}):
-            warnings.warn(
-                f"each runner's {member.name} keeps its own {sorted(map(str, keys))}, which the "
-                "driver's never gets, for checkpoints or evaluation; only RunningStats are pooled",
-                RuntimeWarning,
-                stacklevel=3,
             )
 
 

@@ -7,22 +7,20 @@ from typing import Any
 import numpy as np
 
 from rlbus.adapters.ray.edits import apply_edits
-from rlbus.adapters.ray.messages import Note, Reply, Update, classes_by_key, key_of, unpack
+from rlbus.adapters.ray.messages import Note, Reply, Update, classes_by_key, unpack
 from rlbus.connectors import Pipeline
 from rlbus.events import (
     Bus,
     Episode,
     EpisodeAborted,
-    EpisodeEnd,
     EpisodeEvent,
+    EpisodesAborted,
     EpisodesEnded,
     Event,
     StepEvent,
 )
 from rlbus.events.episodes.writer import EpisodeWriter
 from rlbus.utils.trees import copy_arrays
-
-_ENDINGS = (key_of(EpisodeEnd), key_of(EpisodesEnded))
 
 
 class Inbox:
@@ -59,40 +57,35 @@ class Inbox:
             for tick in sorted(by_tick):
                 self._advance(totals[now], totals[tick])
                 now = tick
-                # All before any is emitted: a bad one must not cut off an ending that says `more`.
+                # All before any is emitted: a bad one must not leave a step half told.
                 notes = [(runner, unpack(one, "a runner's event")) for runner, one in by_tick[tick]]
-                self._emit_step(notes, classes)
+                for runner, note in notes:
+                    if (event := self._event(note, runner, classes)) is not None:
+                        self.emit(event)
         finally:
             self._advance(totals[now], totals[-1])
         for reply in ordered:
-            if reply.stop_reason is not None:
-                self._bus.request_stop(reply.stop_reason)
+            for stop in reply.stops:
+                self._bus.request_stop(stop.reason, stop.kind)
         return batches
 
     def abort(self, runner: int, *, closing: bool | None = None) -> None:
         """End the episodes that a runner will never finish."""
+        reason = None if closing else "its runner was lost"
         for slot in range(*self._offsets[runner : runner + 2]):
-            self._writer.finish(EpisodeAborted, slot, closing=closing)
+            self._writer.finish(EpisodeAborted, slot, closing=closing, reason=reason)
 
     def _advance(self, before: list[int], after: list[int]) -> None:
         self._bus.clock.advance(after[0] - before[0], after[1] - before[1])
 
-    def _emit_step(self, notes: list[tuple[int, Note]], classes: Mapping[str, type[Event]]) -> None:
-        """Emit what all runners noted on one step."""
-        last_to_end = max((runner for runner, note in notes if note.key in _ENDINGS), default=0)
-        for runner, (key, fields, update) in notes:
-            episode = None if update is None else self._updated(runner, update)
-            if key is None:
-                continue
-            if key in _ENDINGS and runner < last_to_end:
-                fields["more"] = True
-            self.emit(self._event(classes[key], fields, runner, episode))
-
-    def _event(
-        self, cls: type[Event], fields: dict[str, Any], runner: int, episode: Episode | None
-    ) -> Event:
+    def _event(self, note: Note, runner: int, classes: Mapping[str, type[Event]]) -> Any:
+        """Apply a note's update, and return its event, if it has one."""
+        episode = None if note.update is None else self._updated(runner, note.update)
+        if note.key is None:
+            return None
+        cls = classes[note.key]
         event = cls.__new__(cls)  # this is unpickling: the event's checks have run on the runner
-        for name, value in fields.items():
+        for name, value in note.fields.items():
             setattr(event, name, value)
         event.runner = runner
         start, stop = self._offsets[runner : runner + 2]
@@ -101,6 +94,10 @@ class Inbox:
         elif isinstance(event, EpisodeEvent):
             event.env_index += start
             event.episode = event.episode if episode is None else episode
+        if isinstance(event, EpisodesEnded | EpisodesAborted) and note.rows is not None:
+            event.events = [self._event(row, runner, classes) for row in note.rows]
+        if isinstance(event, EpisodesEnded):
+            event.tick = self._bus.clock.steps
         return event
 
     def _updated(self, runner: int, update: Update) -> Episode:

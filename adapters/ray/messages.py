@@ -3,16 +3,16 @@
 import io
 import pickle
 import traceback
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple, Self
 
 import ray.cloudpickle
 import ray.util
 
-from rlbus.events import Bus, EpisodeEvent, Event, StepEvent, event_classes
+from rlbus.events import Bus, EpisodeEvent, Event, StepEvent, Stop, event_classes
 
-Heard = dict[str, bool]
-"""The event classes that the driver hears, each with whether it needs them built."""
+Heard = frozenset[str]
+"""The event classes that the driver hears."""
 
 
 class RunnerError(RuntimeError):
@@ -35,6 +35,7 @@ class Order(NamedTuple):
     statistics: dict[str, Any]
     training: list[bool]
     heard: Heard
+    settings: Sequence[dict[str, Any]] = ()  # for each member, those that have been assigned
 
 
 class Update(NamedTuple):
@@ -56,6 +57,7 @@ class Note(NamedTuple):
     key: str | None  # the event's class; a script's own class would otherwise travel whole
     fields: dict[str, Any]
     update: Update | None
+    rows: "list[Note] | None" = None  # of a batch, if the driver is to have its episodes
 
 
 class Reply(NamedTuple):
@@ -66,7 +68,7 @@ class Reply(NamedTuple):
     statistics: dict[str, Any]
     notes: list[bytes]  # pickled apart: loaded all at once, they keep the garbage collector busy
     ticks: list[int]  # for each note, its row of `progress`
-    stop_reason: str | None
+    stops: tuple[Stop, ...]
 
 
 class Failure(NamedTuple):
@@ -103,12 +105,12 @@ def classes_by_key() -> dict[str, type[Event]]:
 
 def heard_by(bus: Bus, unwanted: Container[type[Event]]) -> Heard:
     """Name what to relay: steps, episodes and the user's own events, if the driver hears them."""
-    return {
-        key: bus.needs(cls)
+    return frozenset(
+        key
         for key, cls in classes_by_key().items()
         if issubclass(cls, EpisodeEvent | StepEvent) or not key.startswith("rlbus.")
-        if cls not in unwanted and bus.hears(cls)
-    }
+        if cls not in unwanted and bus.hears(cls, relayed=True)
+    )
 
 
 def pack(value: Any, name: str) -> bytes:

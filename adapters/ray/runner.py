@@ -148,6 +148,9 @@ class RunnerActor:
             members = runner.pipeline.connectors()
             for member, training in zip(members, order.training, strict=True):
                 member.training = training
+            for member, settings in zip(members, order.settings, strict=False):
+                for name, value in settings.items():
+                    setattr(member, name, value)
         if weights is not None:
             runner.policy.set_weights(weights)
 
@@ -156,10 +159,10 @@ class RunnerActor:
         before, self._counted = self._counted, (bus.clock.steps, bus.clock.episodes)
         statistics = {} if pipeline is None else pipeline.collect_new_statistics()
         counts = np.array([before, *progress, self._counted])
-        reason, bus.stop_reason = bus.stop_reason, None  # a request is passed on once
+        stops = bus.current_run.take_stops()  # a request is passed on once
         notes, times = self._outbox.take()
         ticks = counts[:, 0].searchsorted(times).tolist()
-        return Reply(batch, counts, statistics, notes, ticks, reason)
+        return Reply(batch, counts, statistics, notes, ticks, stops)
 
     def _fail(self, error: Exception) -> Failure:
         """End the runner's own run as failed, so that its handlers can record why."""

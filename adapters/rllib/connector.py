@@ -10,11 +10,11 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.core import COMPONENT_ENV_TO_MODULE_CONNECTOR
 
+from rlbus.adapters.copies import refuse_unshared_state
 from rlbus.adapters.rllib import private
 from rlbus.adapters.rllib.pooling import Pool
 from rlbus.adapters.rllib.rows import REWARDS_CHANGE, Rows
 from rlbus.connectors import ClipReward, ConnectorError, NormalizeReward, Pipeline
-from rlbus.connectors.pipeline.node import router_of, statistics_of
 from rlbus.connectors.stock.action_memory import RemembersActions
 from rlbus.utils.checks import check_instance
 from rlbus.utils.types import State
@@ -72,18 +72,23 @@ class PipelineConnector(ConnectorV2):
         self._spaces: dict[Hashable, Any] = {}
         self._config: Any = None
         self._evaluates = False
-        self._unfrozen = [one for one, _ in statistics_of(self.pipeline).values() if one.training]
+        self._unfrozen = [one for one, _ in self.pipeline.running_stats().values() if one.training]
         super().__init__()
 
     def recompute_output_observation_space(
         self, input_observation_space: Any, input_action_space: Any
     ) -> Any:
         self._meet_runner()
-        obs, act = input_observation_space, input_action_space
-        if obs is None or act is None:
-            return obs
+        if input_observation_space is None or input_action_space is None:
+            return input_observation_space
+        space = self._set_up(input_observation_space, input_action_space)
+        if self._config is not None and self._config.num_env_runners and not self._evaluates:
+            refuse_unshared_state(self.pipeline)
+        return space
+
+    def _set_up(self, obs: Any, act: Any) -> Any:
         if self._multi_agent is None:
-            self._multi_agent = router_of(self.pipeline) is not None
+            self._multi_agent = self.pipeline.per_agent is not None
         if not self._multi_agent:
             self._spaces = {None: self.pipeline.setup(obs, act).observation_space}
             return self._spaces[None]
@@ -158,7 +163,7 @@ class PipelineConnector(ConnectorV2):
         # With remote runners the first evaluation comes before the first pooling. Until there are
         # statistics to follow it gathers its own, and those never reach training.
         if self._evaluates:
-            for owner, stats in statistics_of(self.pipeline).values():
+            for owner, stats in self.pipeline.running_stats().values():
                 if any(owner is one for one in self._unfrozen):
                     owner.training = not stats.count
 

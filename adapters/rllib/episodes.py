@@ -8,11 +8,14 @@ from rlbus.adapters.rllib.tap import Raw
 from rlbus.events import Bus, Episode, EpisodeCreated, EpisodeEnd, EpisodeStart, EpisodeStep
 from rlbus.events.episodes.writer import EpisodeWriter
 
+_FRAME = "episode_frame_number"
+
 
 class Game:
     """One of RLlib's episodes. A single agent is the agent `None` of a game of its own.
 
     `fields` go into every event. If a handler raises, the hook's other events are still emitted.
+    An Atari game spans several of RLlib's episodes if those end on a lost life.
     """
 
     def __init__(
@@ -27,6 +30,23 @@ class Game:
         self._actions: dict[Hashable, Any] = {}
         self._owed: dict[Hashable, float] = defaultdict(float)
         self._total, self._length, self._is_over = 0.0, 0, False
+        self._frame: int | None = None  # an Atari emulator's, with its lives
+        self._lives, self._lost_a_life = 0, False
+
+    @property
+    def may_outlast_reset(self) -> bool:
+        """Under `EpisodicLifeEnv` a reset goes on with the game, which only `goes_on` can tell."""
+        return self._frame is not None and not self._is_over
+
+    def goes_on(self, raw: Raw) -> bool:
+        """Tell from a reset's info whether it has left the emulator's game running."""
+        if self._frame is not None and raw.info.get(_FRAME, 0) > self._frame:
+            self._lost_a_life = False
+            return True
+        if self._lost_a_life:  # and that did end the game
+            self._writer.episodes[None].is_terminated = True
+            self._bus.clock.advance(episodes=int(self.is_counted))
+        return False
 
     def create(self) -> None:
         if not self._is_multi_agent:  # a game's agents are not known before its reset
@@ -35,12 +55,16 @@ class Game:
             self._writer.held.raise_first()
 
     def start(self, raw: Raw, theirs: Any) -> None:
+        self._read_emulator(raw)
         raw = self._by_agent(raw)
         for agent in raw.obs:
             self._join(agent, raw, theirs)
         self._writer.held.raise_first()
 
     def step(self, raw: Raw, theirs: Any) -> None:
+        self._read_emulator(raw)
+        if self._lost_a_life:
+            raw = raw._replace(terminated=False)
         raw = self._by_agent(raw)
         self._actions.update(raw.action)
         for agent, reward in raw.reward.items():
@@ -71,6 +95,8 @@ class Game:
 
     def count_dropped(self, raw: Raw) -> None:
         """Count, as RLlib does, the last step of an episode that it is about to drop."""
+        if self.may_outlast_reset:
+            self._owed[None] += float(raw.reward)
         if self.is_counted and self._joined:
             raw = self._by_agent(raw)
             ends = any(_flags(raw, "__all__"))  # only its multi-agent runner counts such an end
@@ -81,6 +107,11 @@ class Game:
         self._end_done()
         self._writer.abort_all()
         self._writer.held.raise_first()
+
+    def _read_emulator(self, raw: Raw) -> None:
+        if _FRAME in raw.info and "lives" in raw.info:
+            before, self._lives, self._frame = self._lives, raw.info["lives"], raw.info[_FRAME]
+            self._lost_a_life = bool(raw.terminated and 0 < self._lives < before)
 
     def _by_agent(self, raw: Raw) -> Raw:
         return raw if self._is_multi_agent else Raw(*({None: value} for value in raw))
@@ -99,6 +130,8 @@ class Game:
         obs = raw.obs[agent] if agent in raw.obs else episode.get_observations(-1)
         action, reward = self._actions.pop(agent, None), self._owed.pop(agent, 0.0)
         self._writer.add_step(agent, obs, action, reward, raw.info.get(agent, {}))
+        if episode.is_done and not self._is_multi_agent:
+            self._writer.take_report(agent, raw.info.get(agent, {}))
         return {"raw_obs": obs, "action": action, "raw_reward": reward}
 
     def _end_done(self) -> None:

@@ -85,6 +85,7 @@ class RLlibCallbacks:
 
     Attributes:
         callback: The callback object.
+        state_key: The name of its class, by which a checkpoint finds the logged values.
 
     Raises:
         TypeError: It has none of RLlib's hooks, or a hook is misspelt, is async, or requires an
@@ -99,6 +100,7 @@ class RLlibCallbacks:
         if isinstance(class_or_object, type | functools.partial | FunctionType):
             self.callback = class_or_object()
         self._hooks = _hooks_of(self.callback)
+        self.state_key = type(self.callback).__name__
         self._runners: dict[str, MetricsLogger] = defaultdict(MetricsLogger)  # by source
         self._logger = AlgorithmLogger(self._runners)
         self._games = Games(self._call)

@@ -76,6 +76,7 @@ class _Hooks(RLlibCallback):
         self._runner: Any = None
         self._taps: dict[int | None, Tap] = {}  # by member, or `None` for the whole vector
         self._games: dict[int, Game] = {}
+        self._undecided: dict[int, Game] = {}  # those that begin only if a reset ends the last
 
     def on_algorithm_init(self, *, algorithm: Any, **given: Any) -> None:
         self.join(is_setup=True).begin(algorithm)
@@ -152,22 +153,25 @@ class _Hooks(RLlibCallback):
         game = Game(owner.bus, id_, self._history, is_multi_agent, fields)
         game.is_counted &= owner.counts_each_step
         self._count_unannounced(env_index)
-        before, self._games[env_index] = self._games.get(env_index), game
-        try:
-            if before is not None:  # a forced reset, which RLlib does not announce
-                before.close()
-        finally:
-            game.create()
+        if env_index in self._games and self._games[env_index].may_outlast_reset:
+            self._undecided[env_index] = game
+        else:
+            self._begin(env_index, game)
 
     def on_episode_start(self, *, episode: Any, env_index: int, **given: Any) -> None:
-        self._games[env_index].start(self._tap(env_index).read(env_index), episode)
+        raw = self._tap(env_index).read(env_index)
+        if game := self._undecided.pop(env_index, None):
+            if self._games[env_index].goes_on(raw):
+                return
+            self._begin(env_index, game)
+        self._games[env_index].start(raw, episode)
 
     def on_episode_step(self, *, episode: Any, env_index: int, **given: Any) -> None:
         self._games[env_index].step(self._tap(env_index).read(env_index), episode)
 
     def on_episode_end(self, *, env_index: int, **given: Any) -> None:
         # The old stack also calls this when an environment crashes, perhaps before any episode.
-        if env_index in self._games:
+        if env_index in self._games and not self._games[env_index].may_outlast_reset:
             self._games.pop(env_index).close()
 
     def on_postprocess_trajectory(self, **given: Any) -> None:
@@ -180,7 +184,8 @@ class _Hooks(RLlibCallback):
         self._emit(events.SampleEnd, given, env_runner=self._runner)
         owner, logger = self.join(), given.get("metrics_logger")
         if owner.bus.stop_requested and owner.algorithm is None and logger is not None:
-            logger.log_value(STOP_KEY, owner.bus.stop_reason, reduce="item_series")
+            for stop in owner.bus.current_run.stops:
+                logger.log_value(STOP_KEY, f"{stop.kind}:{stop.reason}", reduce="item_series")
 
     def on_learn_on_batch(self, **given: Any) -> None:
         self._emit(events.LearnOnBatch, given)
@@ -193,6 +198,14 @@ class _Hooks(RLlibCallback):
                 owner = _OWNERS[self._key] = BusOwner(self._make_bus)
             self._owner = owner
         return self._owner
+
+    def _begin(self, env_index: int, game: Game) -> None:
+        before, self._games[env_index] = self._games.get(env_index), game
+        try:
+            if before is not None:  # a forced reset, which RLlib does not announce
+                before.close()
+        finally:
+            game.create()
 
     def _serve(self, runner: Any) -> None:
         """Become this runner's callback."""
@@ -211,6 +224,7 @@ class _Hooks(RLlibCallback):
 
     def _abort(self) -> None:
         games, self._games, held = self._games, {}, HeldErrors()
+        self._undecided.clear()
         for game in games.values():
             held.call(game.close)
         held.raise_first()

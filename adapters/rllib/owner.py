@@ -4,7 +4,7 @@ import atexit
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, cast
 
 from rlbus.adapters.rllib import private
 from rlbus.connectors import Pipeline
@@ -20,7 +20,7 @@ from rlbus.events.bus.errors import HeldErrors
 from rlbus.utils.checks import check_instance
 
 STOP_KEY = "rlbus_stop_requests"
-"""The metric in which a remote runner's request to stop travels to the driver."""
+"""The metric in which a remote runner's requests to stop travel, each as `kind:reason`."""
 
 
 class BusOwner:
@@ -71,8 +71,10 @@ class BusOwner:
             steps, agent_steps, episodes = (max(0, counts[i] - self._reported[i]) for i in range(3))
             self.bus.clock.advance(steps, episodes, agent_steps=agent_steps)
         for part in (result, result.get("evaluation", {})):
-            if reasons := part.get("env_runners", {}).pop(STOP_KEY, None):
-                self.bus.request_stop(reasons if isinstance(reasons, str) else reasons[0])
+            stops = part.get("env_runners", {}).pop(STOP_KEY, ())
+            for stop in [stops] if isinstance(stops, str) else stops:
+                kind, _, reason = stop.partition(":")
+                self.bus.request_stop(reason, cast(Any, kind))
         self._reported = counts
         with self._failing():
             self.bus.emit(

@@ -54,6 +54,7 @@ class Pool:
         self.pipeline.merge_statistics(
             [{key: _plain(part) for key, part in new.items()} for new in news]
         )
+        self.pipeline.collect_new_statistics()  # the others report those themselves
         self._merged = merged
         return {"statistics": self.pipeline.get_statistics()}
 

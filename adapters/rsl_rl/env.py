@@ -12,7 +12,8 @@ from rsl_rl.env import VecEnv
 from tensordict import TensorDict
 
 from rlbus.adapters.feed import ClosedOnExit
-from rlbus.adapters.stream import Stream, space_of_rows
+from rlbus.adapters.spaces import space_of_rows
+from rlbus.adapters.stream import Stream
 from rlbus.connectors import ConnectorError, Pipeline
 from rlbus.events import Bus, CheckpointLoaded, Priority
 from rlbus.utils import arrays
@@ -21,6 +22,7 @@ from rlbus.utils.trees import map_leaves
 from rlbus.utils.types import Space, Tree
 
 _WRAPPED: "WeakValueDictionary[int, BusVecEnv]" = WeakValueDictionary()  # by the inner one's id
+_NO_INFO = ("episode", "log", "final_obs", "images")
 
 
 def wrap(
@@ -39,15 +41,16 @@ def wrap(
         bus: The bus that hears its steps and episodes.
         pipeline: Transforms its observations, rewards and actions. To it, an observation is a
             dict of the observation groups, and it must give such a dict.
-        action_space: One environment's, for connectors that need its bounds. By default that is
-            `env.action_space` if it is a `Box` of `env.num_actions`, and else has no bounds.
+        action_space: One environment's, for connectors that need its bounds. By default they are
+            those of `env.action_space`, batched or not, or else those that the pipeline has.
         source: The source of its events.
         history: How many steps back an episode's observations, actions and infos reach. `None`
             keeps them all.
 
     Raises:
         TypeError: `env` is no `VecEnv`, or its observations are no `TensorDict`.
-        ValueError: `env` is on a bus already.
+        ValueError: `env` is on a bus already, or the pipeline needs the actions' bounds and they
+            differ between its environments.
         ConnectorError: The pipeline does not fit the observations, or joins the groups into one.
     """
     return BusVecEnv(env, bus, pipeline, action_space=action_space, source=source, history=history)
@@ -80,6 +83,8 @@ class BusVecEnv(ClosedOnExit, VecEnv):  # type: ignore[misc]
                 "episodes; build another one, for Evaluate in each call of make_env"
             )
         groups = _groups(check_instance("get_observations()", env.get_observations(), TensorDict))
+        if action_space is None:
+            action_space = _action_space_of(env, pipeline)
         self._raw: Tree = None
         self._obs: TensorDict | None = None
         self._has_stepped = False
@@ -89,7 +94,7 @@ class BusVecEnv(ClosedOnExit, VecEnv):  # type: ignore[misc]
                 bus,
                 pipeline,
                 observation_space=space_of_rows(groups),
-                action_space=_action_space_of(env) if action_space is None else action_space,
+                action_space=action_space,
                 num_envs=env.num_envs,
                 source=source,
                 history=history,
@@ -108,13 +113,20 @@ class BusVecEnv(ClosedOnExit, VecEnv):  # type: ignore[misc]
 
     @property
     def episode_length_buf(self) -> torch.Tensor:
-        """The environment's own, which the runner may set to stagger the first episodes."""
+        """The environment's own, which the runner may set to stagger the first episodes.
+
+        An episode that is staggered is a piece of one. It is aborted when it ends, and not scored.
+        """
         lengths: torch.Tensor = self.env.episode_length_buf
         return lengths
 
     @episode_length_buf.setter
     def episode_length_buf(self, lengths: torch.Tensor) -> None:
         self.env.episode_length_buf = lengths
+        if self._has_stepped:
+            self._stream.tracker.mark_pieces()
+        else:
+            self._obs = None  # they may show the time
 
     def __getattr__(self, name: str) -> Any:
         if name == "env" or name.startswith("_"):
@@ -126,6 +138,8 @@ class BusVecEnv(ClosedOnExit, VecEnv):  # type: ignore[misc]
         if self._obs is None:
             self._raw = _groups(self.env.get_observations())
             self._obs = self._as_groups(self._stream.reset(self._raw))
+            if (ages := getattr(self.env, "episode_length_buf", None)) is not None:
+                self._stream.tracker.mark_pieces(np.flatnonzero(ages.tolist()))
         return self._obs
 
     def reset(self) -> tuple[TensorDict, dict[str, Any]]:
@@ -149,7 +163,8 @@ class BusVecEnv(ClosedOnExit, VecEnv):  # type: ignore[misc]
 
         Returns:
             The observations and rewards after the pipeline, the environment's `dones`, and its
-            extras, in which `final_obs` has gone through the pipeline too.
+            extras, in which `final_obs` has gone through the pipeline too. Groups that
+            `final_obs` lacks, as no network reads them, repeat the step before.
         """
         self.get_observations()
         obs, rewards, dones, given = self.env.step(self._stream.act(actions.detach(), extras))
@@ -162,9 +177,8 @@ class BusVecEnv(ClosedOnExit, VecEnv):  # type: ignore[misc]
             rewards.reshape(-1),
             terminated,
             truncated,
-            # It may lack the groups that no network reads, and those repeat the step before.
             final_obs=None if final_obs is None else {**before, **_groups(final_obs)},
-            info={key: value for key, value in given.items() if self._has_rows(value)},
+            info=self._columns({key: given[key] for key in given if key not in _NO_INFO}),
         )
         self._obs = self._as_groups(step.obs)
         if final_obs is not None:
@@ -192,8 +206,15 @@ class BusVecEnv(ClosedOnExit, VecEnv):  # type: ignore[misc]
     def _as_groups(self, obs: Tree) -> TensorDict:
         return TensorDict(obs, batch_size=[self.env.num_envs])
 
-    def _has_rows(self, value: object) -> bool:
-        return isinstance(value, torch.Tensor) and value.shape[:1] == (self.env.num_envs,)
+    def _columns(self, extras: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the tensors that have a row for each environment, at any depth."""
+        found: dict[str, Any] = {}
+        for key, value in extras.items():
+            if isinstance(value, dict | TensorDict) and (inner := self._columns(value)):
+                found[key] = inner
+            elif isinstance(value, torch.Tensor) and value.shape[:1] == (self.env.num_envs,):
+                found[key] = value
+        return found
 
     def _add_logged(self, values: Mapping[str, Any]) -> None:
         """Sum on the device, so that no step waits for it."""
@@ -216,8 +237,23 @@ def _groups(obs: Any) -> Tree:
     return map_leaves(arrays.detach, obs.to_dict() if isinstance(obs, TensorDict) else obs)
 
 
-def _action_space_of(env: VecEnv) -> Space:
-    own = getattr(env, "action_space", None)
-    if isinstance(own, spaces.Box) and own.shape == (env.num_actions,):
-        return own
-    return spaces.Box(-np.inf, np.inf, (env.num_actions,), np.float32)
+def _action_space_of(env: VecEnv, pipeline: Pipeline | None) -> Space:
+    """Isaac Lab's space has a row for each environment, and mjlab's `Box` is not gymnasium's."""
+    own: Any = getattr(env, "action_space", None)
+    row, batch = (env.num_actions,), (env.num_envs, env.num_actions)
+    if hasattr(own, "low") and tuple(own.shape) in (row, batch):
+        low, high = (np.broadcast_to(bound, batch) for bound in (own.low, own.high))
+        if (low != low[0]).any() or (high != high[0]).any():
+            if isinstance(pipeline, Pipeline) and pipeline.transforms_actions:
+                raise ValueError(
+                    "the environments' actions have different bounds, and a pipeline has one "
+                    "set; give wrap the action_space to use for all"
+                )
+        elif np.isfinite([low, high]).any():
+            dtype: Any = own.dtype
+            return spaces.Box(low[0].astype(dtype), high[0].astype(dtype), dtype=dtype)
+    if isinstance(pipeline, Pipeline) and pipeline.input_spaces is not None:
+        known = pipeline.input_spaces[1]
+        if isinstance(known, spaces.Box) and known.shape == row:
+            return known
+    return spaces.Box(-np.inf, np.inf, row, np.float32)

@@ -1,49 +1,82 @@
-"""All that the adapter relies on outside rsl_rl's public interface: ending `learn` early.
+"""All that the adapter relies on outside rsl_rl's public interface."""
 
-Only an exception leaves its loop. One from an iteration's callback would lose that iteration's
-log and the last model, and mark the run as crashed. So the exception comes from the logger, once
-it has logged, and the end of `learn` is done here.
-"""
-
-from collections.abc import Iterator
-from contextlib import contextmanager
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 
 class _Stopped(Exception):
     pass
 
 
-class _LastLog:
-    """Stands in for the runner's logger, for the rest of one iteration."""
-
-    def __init__(self, logger: Any) -> None:
-        self._logger = logger
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._logger, name)
-
-    def log(self, **figures: Any) -> None:
-        self._logger.log(**figures)
-        self.abort_logging_writer = lambda: None
-        raise _Stopped
-
-
-def stop_after_logging(runner: Any) -> None:
-    """Call this in an iteration's callback, within `stoppable`."""
-    runner.logger = _LastLog(runner.logger)
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Give one object another attribute or method for a while."""
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(before)
 
 
 @contextmanager
-def stoppable(runner: Any) -> Iterator[None]:
-    """Put this around `runner.learn`."""
-    logger = runner.logger
+def on_each_iteration(runner: Any, goes_on: Callable[[dict[str, Any]], bool]) -> Iterator[None]:
+    """Put this around `runner.learn`. The function gets an iteration's figures, and may end it.
+
+    Version 5 has no callbacks, so the figures are taken on their way to the logger. Only an
+    exception leaves the loop. It comes once the iteration is logged, and the end of `learn` is
+    done here, or the last model would be lost and the run marked as crashed.
+    """
+    logger, log = runner.logger, runner.logger.log
+
+    def report_and_log(**figures: Any) -> None:
+        is_last = not goes_on(_named(figures))
+        log(**figures)
+        if is_last:
+            stack.enter_context(replaced(logger, "abort_logging_writer", lambda: None))
+            raise _Stopped
+
     try:
-        yield
+        with ExitStack() as stack:
+            stack.enter_context(replaced(logger, "log", report_and_log))
+            yield
     except _Stopped:
         if logger.writer is not None:
             runner.save(str(Path(logger.log_dir, f"model_{runner.current_learning_iteration}.pt")))
         logger.stop_logging_writer()
-    finally:
-        runner.logger = logger
+
+
+def _named(figures: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of `Logger.log` under the names that this version logs them by."""
+    named = {f"Loss/{key}": value for key, value in figures["loss_dict"].items()}
+    if "stats_dict" in figures:
+        return {**named, **figures["stats_dict"]}
+    named["Loss/learning_rate"] = figures["learning_rate"]
+    named["Policy/mean_std"] = figures["action_std"].mean().item()
+    if figures["rnd_weight"] is not None:
+        named["Rnd/weight"] = figures["rnd_weight"]
+    return named
+
+
+@contextmanager
+def without_uploads(runner: Any) -> Iterator[None]:
+    """Put this around a `runner.save` of a file that will not stay."""
+    quiet = copy.copy(runner.logger)
+    quiet.writer = quiet.logger_type = None  # mjlab's runners look at the second
+    with replaced(runner, "logger", quiet):
+        yield
+
+
+def put_around(exported: Any, first: nn.Module | None, last: nn.Module | None) -> None:
+    """Add modules at the ends of what a model's `as_jit` or `as_onnx` gave."""
+    if first is not None:
+        exported.obs_normalizer = nn.Sequential(first, exported.obs_normalizer)
+    if last is not None:
+        exported.deterministic_output = nn.Sequential(exported.deterministic_output, last)

@@ -16,7 +16,7 @@ __all__ = ["BusCallback", "BusVecEnv", "pipeline_from", "wrap"]
 
 
 def wrap(
-    vec_env: VecEnv,
+    env: VecEnv,
     bus: Bus,
     pipeline: Pipeline | None = None,
     *,
@@ -37,7 +37,7 @@ def wrap(
     3
 
     Args:
-        vec_env: The environments, with no `VecNormalize` among their wrappers.
+        env: The environments, with no `VecNormalize` among their wrappers.
         bus: The bus that hears their events.
         pipeline: Transforms their observations, rewards and actions.
         source: The source of their events.
@@ -46,14 +46,14 @@ def wrap(
             come before a frame stack. Otherwise such a model's first step raises `ValueError`.
 
     Raises:
-        TypeError: `vec_env` is no `VecEnv`.
+        TypeError: `env` is no `VecEnv`.
         ValueError: It has a `VecNormalize` inside, or the source has a live environment.
     """
-    if not isinstance(vec_env, VecEnv):
+    if not isinstance(env, VecEnv):
         raise TypeError(
-            f"expected a Stable-Baselines3 VecEnv, found {type(vec_env).__name__}; build one with "
+            f"expected a Stable-Baselines3 VecEnv, found {type(env).__name__}; build one with "
             "make_vec_env, or use rlbus.adapters.gymnasium.wrap"
         )
-    steps = steps_of(vec_env, bus, pipeline, source, history)
-    wrapper = NormalizingVecEnv if hides_a_change(vec_env, steps.feed) else BusVecEnv
-    return wrapper(vec_env, bus, pipeline, source, history, allow_stale, steps=steps)
+    steps = steps_of(env, bus, pipeline, source, history)
+    wrapper = NormalizingVecEnv if hides_a_change(env, steps.stream, bus) else BusVecEnv
+    return wrapper(env, bus, pipeline, source, history, allow_stale, steps=steps)

@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 import numpy as np
 
 from rlbus.connectors import ClipReward, Connector, NormalizeReward, Pipeline, RunningStats
-from rlbus.connectors.pipeline.node import node_of, walk
 from rlbus.connectors.registry import is_stock
 from rlbus.connectors.spaces.layout import ARRAY_SPACES, Layout
 from rlbus.connectors.state.parts import find_parts
@@ -39,7 +38,7 @@ class Split:
         members = [one for pipeline in pipelines for one in pipeline.connectors()]
         members = [one for one in members if one.hears("on_env_step")]
         cut = len(members)
-        if len(pipelines) == 1 and all(map(_is_a_row, walk(pipelines[0]))):
+        if len(pipelines) == 1 and all(map(_is_a_row, pipelines[0].walk())):
             cut = _earliest_cut(members, space)
         opaque = [index for index, one in enumerate(members) if _is_opaque(one)]
         self.must_check = any(index >= cut for index in opaque)
@@ -50,7 +49,7 @@ class Split:
         self._reward_tail = [
             one for one in members[start:] if self.must_check or _is_for_rewards(one)
         ]
-        if len(pipelines) != 1 or not all(map(_is_a_row, walk(pipelines[0]))):
+        if len(pipelines) != 1 or not all(map(_is_a_row, pipelines[0].walk())):
             self._reward_tail = []
         self.obs_cut = next(iter(self._obs_tail), None)
         self.reward_cut = next(iter(self._reward_tail), None)
@@ -114,7 +113,7 @@ def _fits(stored: Space, space: Space) -> bool:
 def _is_a_row(one: Any) -> bool:
     if not isinstance(one, Pipeline):
         return True
-    return node_of(one).router is None and type(one).on_env_step is Pipeline.on_env_step
+    return one.per_agent is not one and type(one).on_env_step is Pipeline.on_env_step
 
 
 def _is_for_rewards(one: Connector) -> bool:

@@ -59,8 +59,8 @@ class BusCallback(BaseCallback):
         bus: As given.
 
     Raises:
-        ValueError: From `learn`, if the model would never see the pipeline's output, or would store
-            stale values.
+        ValueError: From `learn`, if the model would never see the pipeline's output, would store
+            stale values, or would begin its schedules anew after a restore.
     """
 
     def __init__(
@@ -92,7 +92,7 @@ class BusCallback(BaseCallback):
             crashed.close()
         self._undo.close()  # what a `learn` that raised has left
         is_wrapped = self._check_environment()
-        fitting.warn_of_clock(model, bus)
+        fitting.check_clock(model, bus)
         self._iteration = self._observer = None
         self._total_timesteps = self.locals.get("total_steps", self.locals["total_timesteps"])
         self._shows_steps = isinstance(model, OnPolicyAlgorithm | OffPolicyAlgorithm)

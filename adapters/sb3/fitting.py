@@ -74,18 +74,29 @@ def mend_evaluations(callback: Any, wrapper: BusVecEnv, undo: ExitStack) -> None
             undo.callback(setattr, one, "eval_env", env)
 
 
-def warn_of_clock(model: BaseAlgorithm, bus: Bus) -> None:
+def check_clock(model: BaseAlgorithm, bus: Bus) -> None:
     """Steps that warmed a pipeline up, before any result, are on the clock alone."""
     clock = bus.clock
     is_warm_up = not (model.num_timesteps or clock.iterations or clock.restored)
-    if model.num_timesteps != clock.steps and not is_warm_up:
-        warnings.warn(
-            f"the model has counted {model.num_timesteps:,} steps and the bus's clock "
-            f"{clock.steps:,}, so their schedules, such as DQN's exploration, part ways. To go on "
-            "with a run, load the whole model, call learn(..., reset_num_timesteps=False), and "
-            "restore a checkpoint or call bus.clock.advance(steps=model.num_timesteps)",
-            stacklevel=2,
+    if model.num_timesteps == clock.steps or is_warm_up:
+        return
+    counts = (
+        f"the model has counted {model.num_timesteps:,} steps and the bus's clock {clock.steps:,}"
+    )
+    is_resuming = clock.restored is not None and clock.restored["steps"] == clock.steps
+    has_schedule = isinstance(model, OffPolicyAlgorithm) or callable(model.learning_rate)
+    if is_resuming and has_schedule and not model.num_timesteps:
+        raise ValueError(
+            f"{counts}, so this resumed run would begin its exploration or its learning rate anew; "
+            "load the whole model, or set model.num_timesteps = bus.clock.steps, and call "
+            "learn(..., reset_num_timesteps=False)"
         )
+    warnings.warn(
+        f"{counts}, so their schedules, such as DQN's exploration, part ways. To go on "
+        "with a run, load the whole model, call learn(..., reset_num_timesteps=False), and "
+        "restore a checkpoint or call bus.clock.advance(steps=model.num_timesteps)",
+        stacklevel=2,
+    )
 
 
 def wrap_for_now(model: BaseAlgorithm, bus: Bus, history: int | None, undo: ExitStack) -> None:

@@ -14,4 +14,11 @@ def layers(env: VecEnv) -> list[VecEnv]:
 def reset_infos(env: VecEnv) -> list[Any]:
     """Return each slot's info from its last reset. A wrapper's own list is never filled."""
     infos = getattr(layers(env)[-1], "reset_infos", None)
-    return infos if isinstance(infos, list) and len(infos) == env.num_envs else [{}] * env.num_envs
+    is_kept = isinstance(infos, list | tuple) and len(infos) == env.num_envs
+    return list(infos or ()) if is_kept else [{}] * env.num_envs
+
+
+def marks_of_last_call(env: VecEnv) -> list[Any]:
+    """Return objects that the next `step` or `reset` replaces."""
+    core = layers(env)[-1]
+    return [*getattr(core, "reset_infos", ()), *getattr(core, "buf_infos", ())]

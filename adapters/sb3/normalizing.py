@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -11,28 +11,31 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
-from rlbus.adapters.feed import Feed, attached_pipelines
+from rlbus.adapters.feed import attached_pipelines
 from rlbus.adapters.sb3.buffering import Split, moving_among, refuse_stale
 from rlbus.adapters.sb3.vec_env import BusVecEnv
+from rlbus.adapters.stream import Stream
 from rlbus.connectors import Pipeline
-from rlbus.connectors.pipeline.node import tap_before
 from rlbus.connectors.spaces.layout import Layout
-from rlbus.events import EnvStep
+from rlbus.events import Bus, EnvStep
 from rlbus.utils.testing import difference
 from rlbus.utils.trees import copy_arrays, take_rows, with_rows
-from rlbus.utils.types import Array, StrPath, Tree
+from rlbus.utils.types import Array, Space, StrPath, Tree
 
 REMEDY = "evaluate on rlbus.adapters.sb3.wrap(eval_env, bus, pipeline.frozen(), source='eval')"
 
 
-def hides_a_change(venv: VecEnv, feed: Feed) -> bool:
+def hides_a_change(venv: VecEnv, stream: Stream, bus: Bus) -> bool:
     """Say whether the pipelines have statistics, or change values with no new shape to show it."""
-    if any(pipeline.get_statistics() for pipeline in attached_pipelines(feed.bus, feed.source)):
+    if any(
+        pipeline.get_statistics() for pipeline in attached_pipelines(bus, stream.tracker.source)
+    ):
         return True
-    raw, given = (Layout(one.observation_space, "wrap") for one in (venv, feed))
+    raw = Layout(venv.observation_space, "wrap")
+    given = Layout(cast(Space, stream.observation_space), "wrap")
     if (raw.paths, [s.shape for s in raw.leaves]) != (given.paths, [s.shape for s in given.leaves]):
         return False
-    return bool(raw.space != given.space or feed.action_space != venv.action_space)
+    return bool(raw.space != given.space or stream.action_space != venv.action_space)
 
 
 class _NotHeld(RunningMeanStd):
@@ -67,7 +70,7 @@ class NormalizingVecEnv(BusVecEnv, VecNormalize):
         self._original_reward: Array = None
         self._finals: list[tuple[dict[str, Any], Tree]] = []
         self._given: tuple[Tree, Array] | None = None
-        self._steps.feed.leaving.callback(self._tap, None)
+        self._stream.leaving.callback(self._tap, None)
 
     @property
     def training(self) -> bool:
@@ -173,7 +176,7 @@ class NormalizingVecEnv(BusVecEnv, VecNormalize):
         )
         for connector in filter(None, cuts.values()):
             names = [name for name, cut in cuts.items() if cut is connector]
-            tap_before(self.pipelines[0], connector, hear and partial(hear, names))
+            self.pipelines[0].tap_before(connector, hear and partial(hear, names))
 
     def _hear(self, names: list[str], event: EnvStep) -> None:
         for name in names:

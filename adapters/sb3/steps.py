@@ -1,133 +1,74 @@
-"""A `VecEnv`'s results as step events. The wrapper and the callback both emit through this."""
+"""A `VecEnv`'s results as a stream's steps. The wrapper and the callback both go through this."""
 
-import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
-from rlbus.adapters.feed import Feed
-from rlbus.adapters.sb3.layers import reset_infos
+from rlbus.adapters.feed import closed_on_error
+from rlbus.adapters.overwriting import keep_last_observations
+from rlbus.adapters.sb3.layers import layers, reset_infos
+from rlbus.adapters.scores import follow_scores
+from rlbus.adapters.stream import Stream, StreamStep
 from rlbus.connectors import Pipeline
-from rlbus.events import Bus, EnvStep
-from rlbus.utils.trees import copy_arrays, stack_rows, take_rows, with_rows
-from rlbus.utils.types import Flags
+from rlbus.events import Bus
+from rlbus.utils.trees import stack_rows, take_rows, with_rows
+from rlbus.utils.types import Array, Slots, Tree
 
 Infos = Sequence[dict[str, Any]]
 
 
 class VecSteps:
-    """Emits the steps of the slots whose episodes it has followed from their start."""
+    """Puts a `VecEnv` on a stream."""
 
     def __init__(
         self, env: VecEnv, bus: Bus, pipeline: Pipeline | None, source: str, history: int | None
     ) -> None:
-        count = env.num_envs
-        self.env = env
-        self.feed = Feed(
+        self._env, core = env, layers(env)[-1]
+        self.stream = Stream(
             bus,
             pipeline,
-            env=env,
             observation_space=env.observation_space,
             action_space=env.action_space,
-            num_envs=count,
+            num_envs=env.num_envs,
             source=source,
             history=history,
-            # The sums, of the rewards and of their sizes, are for the comparison with Monitor.
-            memory={
-                "followed": np.zeros(count, bool),
-                "sums": np.zeros(count),
-                "sizes": np.zeros(count),
-            },
+            env=env,
         )
-        self._warned = False
-
-    @property
-    def followed(self) -> Flags:
-        flags: Flags = self.feed.memory["followed"]
-        return flags
-
-    def start(self, obs: Any, fresh: Flags) -> EnvStep:
-        """Emit the `fresh` rows of a batch as first observations."""
-        memory, rows = self.feed.memory, fresh.nonzero()[0]
-        memory["followed"] = memory["followed"] | fresh
-        memory["sums"][rows] = memory["sizes"][rows] = 0.0
-        infos = reset_infos(self.env)
-        event = EnvStep.start(
-            take_rows(obs, rows),
-            None if fresh.all() else rows,
-            [infos[row] for row in rows],
-            self.feed.source,
-        )
-        return self.feed.bus.emit(event)
+        with closed_on_error(self.stream):
+            has_members = isinstance(core, DummyVecEnv | SubprocVecEnv)
+            follow_scores(self.stream, bus, core.env_method if has_members else None)
+            if isinstance(core, DummyVecEnv):
+                keep_last_observations(core.envs, self.stream.leaving)
 
     def step(
-        self, obs: Any, rewards: Any, dones: Any, infos: Infos, action: Any, policy_action: Any
-    ) -> tuple[Any, Any, Infos]:
-        """Emit one step, then the starts. Return the policy's observations, rewards and infos."""
-        feed, done = self.feed, np.array(dones, bool)
-        ended: Any = done.nonzero()[0]
-        truncated = np.zeros_like(done)
-        # Copies throughout: models and outer wrappers write into what a step returns.
-        last, rewards = copy_arrays(obs), np.array(rewards)
+        self,
+        obs: Tree,
+        rewards: Array,
+        dones: Array,
+        infos: Infos,
+        slots: Slots | None = None,
+        **actions: Tree,
+    ) -> StreamStep:
+        """Emit one step of these slots, by default all."""
+        done = np.asarray(dones, bool)
+        ended, truncated = done.nonzero()[0], np.zeros_like(done)
+        last = first_infos = None
         if ended.size:
-            truncated[ended] = [infos[row].get("TimeLimit.truncated", False) for row in ended]
-            last = with_rows(last, ended, _last_observations(infos, ended))
-        feed.memory["sums"] += rewards
-        feed.memory["sizes"] += np.abs(rewards)
-        fields = {
-            "obs": last,
-            "reward": rewards,
-            "terminated": done & ~truncated,
-            "truncated": truncated,
-            "action": copy_arrays(action),
-            "policy_action": copy_arrays(policy_action),
-            "info": [dict(info) for info in infos],
-        }
-        followed = self.followed
-        if not followed.all():
-            rows = followed.nonzero()[0]
-            fields = {**take_rows(fields, rows), "slots": rows}
-            feed.bus.clock.advance(len(done) - len(rows), int((done & ~followed).sum()))
-        event = EnvStep(**fields, source=feed.source)
-        sums, sizes = feed.memory["sums"][ended], feed.memory["sizes"][ended]
-        try:
-            if len(event.first):
-                feed.emit(event)
-        finally:  # the environment has begun new episodes, whatever a handler raised
-            if ended.size:
-                start = self.start(obs, done)
-        for row, total, size in zip(ended, sums, sizes, strict=True):
-            if followed[row] and "episode" in infos[row]:
-                self._compare_with_monitor(infos[row]["episode"], total, size)
-        if event.slots is not None:
-            return obs, rewards, infos
-        if not ended.size:
-            return copy_arrays(event.obs), event.reward.copy(), infos
-        infos = list(infos)
-        for row in ended:
-            final = copy_arrays(take_rows(event.obs, row))
-            infos[row] = {**infos[row], "terminal_observation": final}
-        return with_rows(event.obs, ended, start.obs), event.reward.copy(), infos
-
-    def _compare_with_monitor(self, summary: Any, total: float, size: float) -> None:
-        if self._warned or not isinstance(summary, dict) or "r" not in summary:
-            return
-        # Monitor rounds to six places, and VecMonitor sums in float32.
-        if math.isfinite(total) and abs(summary["r"] - total) > 1e-5 + 1e-3 * size:
-            self._warned = True
-            warnings.warn(
-                f"Monitor reports a return of {summary['r']:g} where the bus saw {total:g}: a "
-                "wrapper between them changes rewards or cuts episodes, and the bus reports the "
-                "changed ones. Move that work into the pipeline, as with ClipReward",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+            cut = [infos[row].get("TimeLimit.truncated", False) for row in ended.tolist()]
+            truncated[ended] = cut
+            last = with_rows(obs, ended, _last_observations(infos, ended))
+            first_infos = reset_infos(self._env)
+            first_infos = first_infos if slots is None else take_rows(first_infos, slots)
+        own = [dict(info) for info in infos]  # outer wrappers write into them
+        flags = done & ~truncated, truncated
+        return self.stream.step(
+            obs, rewards, *flags, last, own, slots=slots, first_info=first_infos, **actions
+        )
 
 
-def _last_observations(infos: Infos, ended: Any) -> Any:
+def _last_observations(infos: Infos, ended: Slots) -> Tree:
     for row in ended:
         if infos[row].get("terminal_observation") is None:
             raise RuntimeError(

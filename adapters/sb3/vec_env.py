@@ -11,9 +11,9 @@ from rlbus.adapters.feed import ClosedOnExit, attached_pipelines
 from rlbus.adapters.sb3.layers import layers, reset_infos
 from rlbus.adapters.sb3.steps import VecSteps
 from rlbus.connectors import Pipeline
-from rlbus.events import Bus, EnvReset, SubEnvironmentCreated
+from rlbus.events import Bus, SubEnvironmentCreated
 from rlbus.utils.testing import difference
-from rlbus.utils.trees import copy_arrays
+from rlbus.utils.trees import copy_arrays, take_rows
 from rlbus.utils.types import Tree
 
 _GOALS = ("achieved_goal", "desired_goal")
@@ -60,24 +60,21 @@ class BusVecEnv(ClosedOnExit, VecEnvWrapper):
         steps: VecSteps | None = None,
     ) -> None:
         self._steps = steps or steps_of(venv, bus, pipeline, source, history)
-        feed = self._steps.feed
-        VecEnvWrapper.__init__(self, venv, feed.observation_space, feed.action_space)
+        self._stream = stream = self._steps.stream
+        VecEnvWrapper.__init__(self, venv, stream.observation_space, stream.action_space)
         self.bus, self.source, self.allow_stale = bus, source, allow_stale
         self.pipelines = attached_pipelines(bus, source)
-        self._actions: tuple[Any, Any] = None, None
         self._first_obs: tuple[Tree, Tree] = None, None  # raw, and the policy's
         for index, member in enumerate(getattr(layers(venv)[-1], "envs", ())):
             bus.emit(SubEnvironmentCreated(env_index=index, sub_environment=member, source=source))
 
     def reset(self) -> VecEnvObs:
         """Reset every slot, and abort the open episodes."""
-        self._steps.feed.check_open()
-        self.bus.emit(EnvReset(slots=np.arange(self.num_envs), source=self.source))
+        self._stream.expect_reset()
         obs = self.venv.reset()
         self.reset_infos = reset_infos(self.venv)
-        event = self._steps.start(obs, np.ones(self.num_envs, bool))
-        self._first_obs = event.raw_obs, event.obs
-        first: VecEnvObs = copy_arrays(event.obs)
+        self._first_obs = copy_arrays(obs), self._stream.reset(obs, self.reset_infos)
+        first: VecEnvObs = copy_arrays(self._first_obs[1])
         return first
 
     def step(self, actions: Any, extras: dict[str, Any] | None = None) -> VecEnvStepReturn:
@@ -87,18 +84,22 @@ class BusVecEnv(ClosedOnExit, VecEnvWrapper):
 
     def step_async(self, actions: Any, extras: dict[str, Any] | None = None) -> None:
         """The first half of `step`."""
-        if not self._steps.followed.all():
+        if self._stream.due is None or self._stream.due.any():
             raise ResetNeeded("no episode is running: call reset before step")
-        chosen = self._steps.feed.choose(actions, extras)
-        self._actions = chosen.action, chosen.policy_action
-        self.venv.step_async(chosen.for_env)
+        self.venv.step_async(self._stream.act(actions, extras))
 
     def step_wait(self) -> VecEnvStepReturn:
         """The second half of `step`."""
         obs, rewards, dones, infos = self.venv.step_wait()
         self.reset_infos = reset_infos(self.venv)
-        obs, rewards, given = self._steps.step(obs, rewards, dones, infos, *self._actions)
-        return obs, rewards, dones, list(given)
+        step, infos = self._steps.step(obs, rewards, dones, infos), list(infos)
+        ended = np.flatnonzero(dones)
+        for row in ended:
+            last = copy_arrays(take_rows(step.next_obs, row))
+            infos[row] = {**infos[row], "terminal_observation": last}
+        # Models and outer wrappers write into what a step returns, and events may hold it.
+        obs = step.obs if ended.size or self._stream.is_raw else copy_arrays(step.obs)
+        return obs, step.reward.copy(), dones, infos
 
     def env_method(self, method_name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of the environments. `compute_reward` is refused if goals are changed."""
@@ -114,7 +115,7 @@ class BusVecEnv(ClosedOnExit, VecEnvWrapper):
 
     def leave(self) -> None:
         """Abort the open episodes and leave the bus. The environment inside stays open."""
-        self._steps.feed.close()
+        self._stream.close()
 
     def close(self) -> None:
         """Leave the bus, and close the environment."""

@@ -12,21 +12,24 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
+from rlbus.adapters.torch.endings import Endings, Share
 from rlbus.connectors import Pipeline
 from rlbus.connectors.state.statistics import NOTHING, Moments
 from rlbus.events import (
+    FILTERS,
     AlgorithmEnd,
     AlgorithmInit,
     Bus,
     CheckpointLoaded,
     EnvironmentCreated,
     EnvStep,
+    EpisodesEnded,
+    Pooled,
     Priority,
+    Stop,
     TrainResult,
 )
 from rlbus.events.bus.errors import error_text
-from rlbus.events.bus.hooks import local_only
-from rlbus.events.bus.protocols import Pooled
 from rlbus.utils.checks import check_number
 
 T = TypeVar("T")
@@ -45,16 +48,18 @@ class _Share(NamedTuple):
     counted: dict[str, int]  # by this rank alone, since the last pooling
     statistics: list[tuple[_Statistics, _Statistics]]  # each pipeline's, then and now
     handlers: list[Any]
-    stop_reason: str | None
+    endings: Share
+    stops: tuple[Stop, ...]
 
 
 class Distributed:
     """Gives every rank the same clock, statistics, figures and stop, on each result.
 
     Add one to each rank's bus, after `torch.distributed.init_process_group` and before any
-    restore. Every rank must then emit the same number of results, and call `Checkpoint.restore` if
-    one does. `bus.request_stop` takes effect with the next result, on all ranks at once. Traces,
-    checkpoints and trackers write on rank 0 alone.
+    restore. Every rank must then emit the same number of results, and call `Checkpoint.restore` or
+    `Checkpoint.save` if one does. `bus.request_stop` takes effect with the next result, on all
+    ranks at once. Traces, checkpoints and trackers write on rank 0 alone. State that a connector
+    keeps outside a `RunningStats` is not pooled.
 
     Adding it raises `RuntimeError` if there is no process group, or the bus has been restored
     already. A result raises `RuntimeError` if another rank has died, has failed or is out of step.
@@ -66,9 +71,14 @@ class Distributed:
     priority = math.inf
     """It pools before any other handler reads the clock or the statistics."""
 
+    hears_source = {TrainResult: "train"}
+    hears_relayed = False
+    refuses_filters = FILTERS
+
     def __init__(self, *, timeout: float = 1800.0) -> None:
         seconds = check_number("timeout", timeout, above=0, finite=True)
         self._timeout = datetime.timedelta(seconds=seconds)
+        self.endings: Sequence[tuple[int, EpisodesEnded]] = ()
         self._group: Any = None
         self._stack = ExitStack()
 
@@ -81,11 +91,11 @@ class Distributed:
         if bus.resumed:
             raise RuntimeError(
                 "add Distributed before restoring a checkpoint, or every rank takes on the "
-                "random state of rank 0"
+                "objects and the random state of rank 0"
             )
         self._connect()
         self._bus, bus.rank, bus.ranks = bus, dist.get_rank(), self
-        self._stop_reason, bus.stop_reason = bus.stop_reason, None
+        self._deferred = dict.fromkeys(bus.current_run.take_stops())
         self._restored: dict[str, Any] | None = None
         self._pooled_clock: Any = dict.fromkeys(_COUNTS, 0)
         self._pooled_statistics: WeakKeyDictionary[Pipeline, _Statistics] = WeakKeyDictionary()
@@ -94,13 +104,16 @@ class Distributed:
         self._given: dict[str, Any] = {}
         self._taken: dict[str, Any] = {}
         self._is_restoring = False
+        self._endings = Endings(bus.clock)
         self._meet()
+        own: dict[str, Any] = {"source": "train", "when": lambda event: event.runner is None}
         for subscription in (
             bus.subscribe(EnvironmentCreated, self._meet, _AFTER_RESTORING),
             bus.subscribe(EnvStep, self._meet, Priority.CONNECT + 0.5, "train", once=True),
-            bus.subscribe(TrainResult, self._copy_figures, _AFTER_METRICS, "train"),
-            bus.subscribe(TrainResult, self._agree_to_stop, _BEFORE_SAVING, "train"),
-            bus.subscribe(AlgorithmInit, self._agree_to_stop, _BEFORE_SAVING, "train"),
+            bus.subscribe(EpisodesEnded, self._endings.hear, Priority.LOG, "train"),
+            bus.subscribe(TrainResult, self._copy_figures, _AFTER_METRICS, **own),
+            bus.subscribe(TrainResult, self._agree_to_stop, _BEFORE_SAVING, **own),
+            bus.subscribe(AlgorithmInit, self._agree_to_stop, _BEFORE_SAVING, **own),
             bus.subscribe(CheckpointLoaded, self._finish_restore, _BEFORE_SAVING),
         ):
             self._stack.enter_context(subscription)
@@ -110,20 +123,16 @@ class Distributed:
         bus.ranks = None
         self._disconnect()
         self._stack.close()
-        if self._stop_reason is not None:
-            bus.request_stop(self._stop_reason)
+        for stop in tuple(self._deferred):
+            bus.current_run.add_stop(stop)
 
-    @local_only
     def on_algorithm_init(self, event: AlgorithmInit) -> None:
         """Forget a request to stop the run before, as the bus does."""
-        self._stop_reason = None
+        self._deferred.clear()
         self._meet()
 
-    @local_only
     def on_train_result(self, event: TrainResult) -> None:
         """Pool what each rank has done since the last result."""
-        if event.source != "train":
-            return
         if event.result is self._result:  # a loop uses it again, and old figures would pass for new
             for key, value in self._taken.items():
                 if event.result.get(key) is value:
@@ -131,20 +140,45 @@ class Distributed:
         self._result, self._given = event.result, dict(event.result)
         self._pool("a result")
 
-    @local_only
     def on_algorithm_end(self, event: AlgorithmEnd) -> None:
         """Pool the last steps. After a failure, hang up, so that no other rank waits."""
         if event.status not in ("completed", "stopped"):
+            event.stops = (*event.stops, *self._deferred)
             self._disconnect()
             return
         self._pool("the end of the run")
         if self._bus.stop_requested:
             event.status, event.reason = "stopped", self._bus.stop_reason
+            event.stops = self._bus.current_run.stops
 
-    def defer_stop(self, reason: str) -> None:
+    @property
+    def size(self) -> int:
+        """How many ranks there are."""
+        return dist.get_world_size()
+
+    def gather(self, value: T, moment: str = "a gather", *, everywhere: bool = True) -> list[T]:
+        """Return every rank's value, in order of rank, as `Ranks.gather` describes."""
+        found: list[Any] = [None] * self.size
+        with self._talking() as group:
+            dist.all_gather_object(found, (moment, value if everywhere else None), group)
+        for rank, (theirs, _) in enumerate(found):
+            if theirs != moment:
+                self._disconnect()
+                raise RuntimeError(
+                    f"Distributed: rank {self._bus.rank} is at {moment}, and rank {rank} is at "
+                    f"{theirs}. All ranks need the same pipelines and stock handlers, and must "
+                    "run, restore, save and emit results together"
+                )
+        if everywhere:
+            return [value for _, value in found]
+        is_first = self._bus.rank == 0
+        with self._talking() as group:
+            dist.gather_object(value, found if is_first else None, 0, group)
+        return found if is_first else []
+
+    def defer_stop(self, stop: Stop) -> None:
         """Keep a request for the next result. `bus.request_stop` calls this."""
-        if self._stop_reason is None:
-            self._stop_reason = reason
+        self._deferred[stop] = None
 
     @contextmanager
     def shared(self, find: Callable[[], Path | None]) -> Iterator[Path | None]:
@@ -155,10 +189,10 @@ class Distributed:
         """
         with self._together("a restore"):
             folder = find() if self._bus.rank == 0 else None
-        folder = self._exchange("a restore", folder and folder.absolute())[0]
+        folder = self.gather(folder and folder.absolute(), "a restore")[0]
         with self._together("a restore"):
             digests = {} if folder is None else _digests(folder)
-        found = self._exchange("a restore", digests)
+        found = self.gather(digests, "a restore")
         if folder is not None and any(one != found[0] for one in found):
             folder = self._send(folder, list(found[0]), is_lacking=digests != found[0])
         with self._together("a restore"):
@@ -176,10 +210,12 @@ class Distributed:
             {name: now[name] - self._pooled_clock[name] for name in _COUNTS},
             [self._then_and_now(pipeline) for pipeline in pipelines],
             [handler.take_share() for handler in self._pooling],
-            self._stop_reason,
+            self._endings.take_share(self._pooled_clock["steps"]),
+            tuple(self._deferred),
         )
-        outline = [list(now) for _, now in share.statistics], len(share.handlers)
-        shares = self._exchange(f"{moment}, with the statistics and Metrics {outline}", share)
+        names = [type(handler).__name__ for handler in self._pooling]
+        outline = [list(now) for _, now in share.statistics], names
+        shares = self.gather(share, f"{moment}, with the statistics and handlers {outline}")
         self._pool_clock(shares)
         for index, pipeline in enumerate(pipelines):
             pooled = _pooled([one.statistics[index] for one in shares])
@@ -188,13 +224,15 @@ class Distributed:
             self._pooled_statistics[pipeline] = pooled
         for index, handler in enumerate(self._pooling):
             handler.merge_shares([one.handlers[index] for one in shares])
-        self._stop_for([one.stop_reason for one in shares])
+        self.endings = self._endings.merge_shares([one.endings for one in shares], self._bus.rank)
+        self._stop_for([one.stops for one in shares])
 
     def _pool_clock(self, shares: Sequence[_Share]) -> None:
         clock, total = self._bus.clock, dict(shares[0].clock)
         for name in _COUNTS:
             total[name] += sum(one.counted[name] for one in shares[1:])
-        behind = {name: total[name] - getattr(clock, name) for name in _COUNTS}
+        own = shares[self._bus.rank].clock  # other threads may have counted more since
+        behind = {name: total[name] - own[name] for name in _COUNTS}
         if clock.iterations == total["iterations"] and min(behind.values()) >= 0:
             clock.advance(**behind)
             clock.hold(total["seconds"])
@@ -219,12 +257,12 @@ class Distributed:
         for handler in handlers:
             if handler not in self._pooling:
                 handler.begin_pooling()
-        self._pooling = handlers
+        # By class, so that the ranks may add them in any order.
+        self._pooling = sorted(handlers, key=lambda one: type(one).__name__)
 
     def _pipelines(self) -> list[Pipeline]:
         return [one for one in self._bus.handlers if isinstance(one, Pipeline) and not one.is_view]
 
-    @local_only
     def _copy_figures(self, event: TrainResult) -> None:
         """Evaluations and timings differ by rank, so all take the numbers that rank 0 has added."""
         added = {
@@ -232,14 +270,13 @@ class Distributed:
             for key, value in event.result.items()
             if isinstance(value, int | float) and value is not self._given.get(key)
         }
-        first = self._exchange("a result's figures", added)[0]
+        first = self.gather(added, "a result's figures")[0]
         self._taken = {key: value for key, value in first.items() if value != added.get(key)}
         event.result.update(self._taken)
 
-    @local_only
     def _agree_to_stop(self, event: Any) -> None:
         moment = f"the end of {type(event).__name__}"
-        self._stop_for(self._exchange(moment, self._stop_reason))
+        self._stop_for(self.gather(tuple(self._deferred), moment))
 
     def _finish_restore(self, event: CheckpointLoaded) -> None:
         self._pooled_statistics.clear()
@@ -248,11 +285,11 @@ class Distributed:
             self._is_restoring = False
             self._agree_to_stop(event)
 
-    def _stop_for(self, reasons: Sequence[str | None]) -> None:
-        if self._bus.stop_reason is None:
-            self._bus.stop_reason = next((one for one in reasons if one is not None), None)
-        if self._stop_reason in reasons:  # a signal may have brought another meanwhile
-            self._stop_reason = None
+    def _stop_for(self, by_rank: Sequence[Sequence[Stop]]) -> None:
+        for stops in by_rank:
+            for stop in stops:
+                self._bus.current_run.add_stop(stop)
+                self._deferred.pop(stop, None)  # a signal may have brought another meanwhile
 
     def _send(self, folder: Path, names: Sequence[str], *, is_lacking: bool) -> Path:
         """Copy rank 0's files, one at a time, to the ranks that lack them."""
@@ -276,26 +313,11 @@ class Distributed:
             yield
         except Exception as error:
             if self._group is not None:  # or the error is the loss of the others
-                self._exchange(moment, error_text(error))
+                self.gather(error_text(error), moment)
             raise
-        for rank, text in enumerate(self._exchange(moment, None)):
+        for rank, text in enumerate(self.gather(None, moment)):
             if text is not None:
                 raise RuntimeError(f"Distributed: {moment} failed on rank {rank} with {text}")
-
-    def _exchange(self, moment: str, value: T) -> list[T]:
-        """Return every rank's value. `moment` shows that all are at the same point."""
-        found: list[Any] = [None] * dist.get_world_size()
-        with self._talking() as group:
-            dist.all_gather_object(found, (moment, value), group)
-        for rank, (theirs, _) in enumerate(found):
-            if theirs != moment:
-                self._disconnect()
-                raise RuntimeError(
-                    f"Distributed: rank {self._bus.rank} is at {moment}, and rank {rank} is at "
-                    f"{theirs}. All ranks need the same pipelines and Metrics, and must run, "
-                    "restore and emit results together"
-                )
-        return [value for _, value in found]
 
     @contextmanager
     def _talking(self) -> Iterator[Any]:

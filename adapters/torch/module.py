@@ -1,19 +1,23 @@
 """A pipeline and a policy as one frozen module, for deployment."""
 
-import copy
+import math
 from collections.abc import Callable
 from typing import Any
 
+import array_api_compat.torch as xp
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlbus.adapters.torch.memory import Cells, Memory, dtype_of
-from rlbus.adapters.torch.stages import STAGES, Constant, Rewards, Tick
-from rlbus.connectors import ConnectorError, PerAgent, Pipeline, PolicyOutput
-from rlbus.connectors.base import HOOKS
-from rlbus.connectors.pipeline.node import walk
-from rlbus.connectors.spaces.layout import Layout
+from rlbus.adapters.torch.freezing import frozen_copy
+from rlbus.adapters.torch.memory import Columns
+from rlbus.connectors import Pipeline, PolicyOutput, PureCall
+from rlbus.connectors.pure.chain import DTYPES, Chain, Kept
+from rlbus.utils.checks import check_function
+from rlbus.utils.trees import map_leaves
 from rlbus.utils.types import Tree
+
+_DTYPES = {name: getattr(torch, name) for name in DTYPES}
 
 
 def to_module(pipeline: Pipeline, policy: Callable[[Any], Any]) -> "Deployed":
@@ -25,52 +29,37 @@ def to_module(pipeline: Pipeline, policy: Callable[[Any], Any]) -> "Deployed":
     rewards, pass the one that led to `obs` as a third argument.
 
     Args:
-        pipeline: One that is set up, of stock connectors only.
-        policy: A module, or a function, from the pipeline's batch of observations to actions.
+        pipeline: One that is set up, of stock connectors and others that have a `pure_form`.
+        policy: A module, a method or a function, from the pipeline's batch of observations to
+            actions. The modules and arrays that it refers to are copied too, in evaluation mode.
             Behind a `StateBuffer` it returns `PolicyOutput(action, {"state": ...})`.
 
     Raises:
-        ConnectorError: A connector is not a stock one, or has no spaces or statistics yet.
+        ConnectorError: A connector has no pure form, or no spaces or statistics yet.
     """
-    if not isinstance(pipeline, Pipeline):
-        raise TypeError(f"to_module: expected a Pipeline, found {pipeline!r:.80}")
-    for one in walk(pipeline):
-        if isinstance(one, PerAgent):
-            raise ConnectorError("to_module: PerAgent has no one module; pass per_agent[policy]")
-        is_plain = all(getattr(type(one), hook) is getattr(Pipeline, hook) for hook in HOOKS)
-        if type(one) not in STAGES and not is_plain:
-            raise ConnectorError(
-                f"to_module: {one.name} is not a stock connector; take it out of the pipeline, "
-                "and do its work in the policy"
-            )
-    if pipeline.input_spaces is None:
-        raise ConnectorError("to_module: the pipeline does not know its spaces; call setup first")
-    return Deployed(pipeline, policy)
+    chain = Chain(pipeline, "to_module", to_deploy=True)
+    return Deployed(chain, check_function("policy", policy), pipeline.lookback > 0)
 
 
 class Deployed(nn.Module):
     """What `to_module` returns."""
 
-    def __init__(self, pipeline: Pipeline, policy: Callable[[Any], Any]) -> None:
+    blank: Tensor
+
+    def __init__(self, chain: Chain, policy: Callable[[Any], Any], looks_back: bool) -> None:
         super().__init__()
-        assert pipeline.input_spaces is not None
-        self.layout = Layout(pipeline.input_spaces[0], "to_module: obs").require_arrays()
-        self.dtypes = [dtype_of(leaf) for leaf in self.layout.leaves]
-        connectors, cells = pipeline.connectors(), Cells()
-        readers = [i for i, one in enumerate(connectors) if "rewards" in one.replay_needs]
-        self.needs_reward, self.has_history = bool(readers), pipeline.lookback > 0
-        self.stages: Any = nn.ModuleList()
-        for index, connector in enumerate(connectors):
-            stage = STAGES[type(connector)]
-            if stage is not None and (stage is not Rewards or index < max(readers, default=0)):
-                self.stages.append(stage(connector, cells))
-        self.blank = Constant(torch.zeros(cells.width, dtype=cells.dtype).numpy())
-        self.policy = copy.deepcopy(policy)
+        self.chain, self.columns = chain, Columns(chain.declared("memory"))
+        self.has_history = looks_back or self.columns.width > 1
+        self.needs_reward = bool(chain.needing("rewards"))
+        self.constants = _Buffers(chain.declared("constants"))
+        self.statistics = _Buffers(chain.statistics(has_float64=True))
+        self.register_buffer("blank", torch.zeros(self.columns.width, dtype=self.columns.dtype))
+        self.policy, self.used_by_policy = frozen_copy(policy)
         self.eval().requires_grad_(False)
 
     def initial_state(self, batch_size: int) -> Tensor:
         """Return the state before any episode: zeros. Clear a row again when its episode ends."""
-        return self.blank.value.repeat(batch_size, 1)
+        return self.blank.repeat(batch_size, 1)
 
     def forward(self, obs: Tree, state: Tensor | None = None, reward: Tensor | None = None) -> Any:
         """Return the environment's actions, and with history the next state too."""
@@ -78,26 +67,35 @@ class Deployed(nn.Module):
             raise TypeError("this pipeline has history: pass state, at first initial_state(rows)")
         if self.needs_reward and reward is None:
             raise TypeError("this policy is shown rewards: pass the one that led to obs")
-        memory = None if state is None else Memory(state)
-        if memory is not None and reward is not None:
-            reward = torch.where(memory.begun(reward), reward.float(), 0.0)
-        tick = Tick(self._fitted(obs), reward, memory)
-        for stage in self.stages:
-            stage.observe(tick)
-        output = self.policy(tick.obs)
+        call, chain = PureCall(xp, _DTYPES), self.chain
+        leaves = chain.fit(call, obs)
+        call.obs = chain.fit.layout.join(leaves)
+        call.repeated = leaves[0].new_zeros(leaves[0].shape[0], dtype=torch.bool)
+        call.first = call.repeated if state is None else state[:, 0] == 0
+        # A reward that was not given is unknown, and must not pass for 0.
+        call.reward = torch.where(call.first, 0.0, math.nan if reward is None else reward.float())
+        constants = self.constants.tree()
+        kept = Kept(self.statistics.tree(), {} if state is None else self.columns.read(state))
+        kept = chain.run("step", call, constants, kept)
+        output = self.policy(call.obs)
         if isinstance(output, PolicyOutput):
-            output, tick.extras = output.action, output.extras
-        tick.action = tick.policy_action = output
-        for stage in self.stages:
-            stage.act(tick)
-        return tick.action if memory is None else (tick.action, memory.state())
+            output, call.extras = output.action, output.extras
+        call.action = call.policy_action = output
+        memory = chain.run("act", call, constants, kept).memory
+        return call.action if state is None else (call.action, self.columns.written(memory, state))
 
-    def _fitted(self, obs: Tree) -> Tree:
-        leaves = self.layout.split(obs)
-        for index, (leaf, space) in enumerate(zip(leaves, self.layout.leaves, strict=True)):
-            if leaf.ndim == 0 or tuple(leaf.shape[1:]) != space.shape:
-                raise ConnectorError(
-                    f"{self.layout.name(index)}: expected rows of {space.shape}, "
-                    f"found shape {tuple(leaf.shape)}"
-                )
-        return self.layout.join([x.to(dtype) for x, dtype in zip(leaves, self.dtypes, strict=True)])
+
+class _Buffers(nn.Module):
+    """A tree of arrays as buffers, so that they follow the module to a device."""
+
+    def __init__(self, arrays: Tree) -> None:
+        super().__init__()
+        self.names = map_leaves(self._register, arrays)
+
+    def tree(self) -> Tree:
+        return map_leaves(lambda name: getattr(self, name), self.names)
+
+    def _register(self, array: Any) -> str:
+        name = f"array{len(list(self.buffers()))}"
+        self.register_buffer(name, torch.from_numpy(np.array(array)))
+        return name

@@ -11,10 +11,13 @@ from rlbus.cli.compare import ranking_options
 from rlbus.cli.ranking import Ranking
 from rlbus.cli.report.page import render
 from rlbus.traces.analysis.comparisons import compare
+from rlbus.traces.analysis.runs import runs_in
+from rlbus.traces.analysis.scores import Scoring
+from rlbus.traces.format.finding import find_traces
 from rlbus.utils.files import replacing
 from rlbus.utils.text import printable
 
-MAX_RUNS = 100
+MAX_RUNS = 1000
 
 
 @click.command(epilog=shared.examples("report runs/sweep -o report.html"))
@@ -22,23 +25,23 @@ MAX_RUNS = 100
 @shared.output_option
 @ranking_options
 @shared.skip_bad_option
-def report(
-    traces: Sequence[Any],
-    output: Path,
-    by: Sequence[str],
-    metric: str | None,
-    mode: str,
-    skip_bad: bool,
-) -> None:
+def report(traces: Sequence[Any], output: Path, scoring: Scoring, skip_bad: bool) -> None:
     """Draw the runs on one page that works offline."""
     shared.check_output(output)
-    runs = shared.runs_of(traces, skip_bad, results=True)
-    if len(runs) > MAX_RUNS:
-        raise click.ClickException(
-            f"a report draws up to {MAX_RUNS} runs, and these are {len(runs)}; "
-            "rlbus compare takes any number"
-        )
-    page = render(Ranking(compare(runs, by, metric, mode), metric, mode))
+    readers = find_traces(traces, skip_bad=skip_bad)
+    _check_count(len(readers))  # before the long reading; a trace may still hold several runs
+    with shared.progress_bar(readers):
+        runs = runs_in(readers, results=True)
+    _check_count(len(runs))
+    page = render(Ranking(compare(runs, scoring)))
     with replacing(output) as file:
         file.write(page.encode())
-    click.echo(printable(f"wrote {len(runs)} run(s) to {output}"))
+    click.echo(printable(f"wrote {len(runs):,} run(s) to {output}"))
+
+
+def _check_count(runs: int) -> None:
+    if runs > MAX_RUNS:
+        raise click.ClickException(
+            f"a report draws up to {MAX_RUNS:,} runs, and these are at least {runs:,}; "
+            "rlbus compare and rlbus plot take any number"
+        )

@@ -15,6 +15,7 @@ function smoothed({ x, y }, width) {
 }
 
 // The mean of curves that lie on one grid, each over its own stretch, with its 95% t interval.
+// That is cut to the lowest and highest curve, or a few runs would give a band that no run can reach.
 function averaged(grid, curves, quantiles) {
   const columns = grid.map(() => []);
   for (const { start, y } of curves) y.forEach((value, i) => columns[start + i].push(value));
@@ -26,8 +27,8 @@ function averaged(grid, curves, quantiles) {
     const half = known && n > 1 ? quantiles[n - 2] * Math.sqrt(squares / (n - 1) / n) : null;
     mean.y.push(centre);
     mean.n.push(n);
-    mean.low.push(half === null ? null : centre - half);
-    mean.high.push(half === null ? null : centre + half);
+    mean.low.push(half === null ? null : Math.max(centre - half, Math.min(...values)));
+    mean.high.push(half === null ? null : Math.min(centre + half, Math.max(...values)));
   }
   return mean;
 }

@@ -1,36 +1,19 @@
 """The pipeline: connectors in a row, as a handler, as a function and as a file."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, ClassVar, Self, SupportsIndex, TypeVar, overload
-from weakref import WeakValueDictionary
+from typing import Any, Self, SupportsIndex, TypeVar, overload
 
-from gymnasium import Space
-
-from rlbus.connectors import pickling, registry
-from rlbus.connectors.base import Connector
+from rlbus.connectors import pickling, registry, upgrades
+from rlbus.connectors.base import Connector, above
 from rlbus.connectors.errors import ConnectorError
-from rlbus.connectors.pipeline import pickles, saving, twins, wiring
-from rlbus.connectors.pipeline.node import (
-    Branch,
-    Node,
-    check_tree,
-    checked_members,
-    connectors_in,
-    hold,
-    labelled,
-    lineage,
-    node_of,
-    outline,
-    router_of,
-    statistics_of,
-    walk,
-)
-from rlbus.connectors.pipeline.plan import Plan
-from rlbus.connectors.pipeline.serving import ServedEpisodes
-from rlbus.connectors.pipeline.states import binding_settings, check_settings, load_state, state_of
-from rlbus.connectors.pipeline.windows import Replayed, Windows, replay_windows
-from rlbus.connectors.state import pooling
+from rlbus.connectors.pipeline import fitting, pooling, saving
+from rlbus.connectors.pipeline.composite import Composite, load_state, state_of
+from rlbus.connectors.pipeline.episodes import Episode, Windows, as_batch, one_window
+from rlbus.connectors.pipeline.replaying import Replayed, Replayer
+from rlbus.connectors.pipeline.serving import ServedEpisodes, layouts_of
+from rlbus.connectors.pipeline.views import Follower, frozen_view, twin_of
+from rlbus.connectors.spaces.layout import Layout
+from rlbus.connectors.state import settings
 from rlbus.connectors.state.history import History
 from rlbus.connectors.state.parts import find_parts
 from rlbus.events import (
@@ -40,21 +23,31 @@ from rlbus.events import (
     EnvStep,
     PostprocessTrajectory,
     Priority,
+    StepEvent,
 )
-from rlbus.events.bus.hooks import local_only
 from rlbus.utils.checks import check_flag
-from rlbus.utils.types import Array, Spaces, StrPath, Tree
+from rlbus.utils.trees import take_rows
+from rlbus.utils.types import Array, StrPath, Tree
 
 C = TypeVar("C", bound=Connector)
 E = TypeVar("E", EnvStep, EnvAction, PostprocessTrajectory, EnvironmentCreated)
 Key = int | str | type[Connector]
 
-_ATTACHED: "WeakValueDictionary[int, Pipeline]" = WeakValueDictionary()
+# A pickle has these under names of their own, or not at all.
+_NOT_PICKLED = {
+    *("_members", "_training", "_keep_tensors", "_outer_action_space", "origin", "_served"),
+    *("version", "_plan", "_taps", "_follower", "_replayers", "bound_bus"),
+}
 
 
 @registry.stock
-class Pipeline(Branch):
+class Pipeline(Composite):
     """Runs its members in list order, on steps, actions and trajectories alike.
+
+    `wrap` puts it on a bus. For step events of your own, call `bus.add(pipeline)`, or with no bus
+    `pipeline(event)`. A wrong shape or dtype is a `ConnectorError` that names the member. A step
+    that fails leaves nothing in the frames or statistics, unless a `ConcurrentMeanStdFilter` had
+    accepted it.
 
     >>> from gymnasium.spaces import Box, Discrete
     >>> from rlbus.connectors import FrameStack
@@ -65,7 +58,8 @@ class Pipeline(Branch):
     Args:
         connectors: Its members. A pipeline may be one.
         keep_tensors: Whether observations, actions and trajectory columns come out in the library,
-            and on the device, that they came in. Otherwise tensors become NumPy arrays.
+            and on the device, that they came in. With `False`, tensors become NumPy arrays. By
+            default they stay on an environment of tensors, if all the connectors are stock ones.
 
     Raises:
         TypeError: A member is no connector, or has a hook that would never be called.
@@ -73,111 +67,19 @@ class Pipeline(Branch):
     """
 
     priority = Priority.CONNECT
-    needs_spaces: ClassVar[bool] = False
+    hears_relayed = {StepEvent: False}
 
-    def __init__(self, connectors: Iterable[Connector] = (), keep_tensors: bool = False) -> None:
-        self._node = Node()
-        self._keep_tensors = check_flag("keep_tensors", keep_tensors, error=ConnectorError)
-        hold(self, checked_members(self, connectors))
-        check_tree(self)
-
-    @property
-    def members(self) -> tuple[Connector, ...]:
-        """Its own connectors and pipelines, in order."""
-        return self._node.members
-
-    def connectors(self) -> list[Connector]:
-        """Return the connectors at every depth, without the pipelines that hold them."""
-        return connectors_in(self)
-
-    @property
-    def training(self) -> bool:
-        """Whether any member may update its statistics. Setting it sets every member's."""
-        return any(member.training for member in self.members) if self.members else self._training
-
-    @training.setter
-    def training(self, training: bool) -> None:
-        if training:
-            self._refuse_view("train")
-        self._training, self._node.is_frozen_by_load = training, False
-        for member in self.members:
-            member.training = training
-
-    @property
-    def keep_tensors(self) -> bool:
-        """Whether tensors come out as tensors. Setting it sets every member's."""
-        return self._keep_tensors
-
-    @keep_tensors.setter
-    def keep_tensors(self, keep: bool) -> None:
-        self._keep_tensors = check_flag("keep_tensors", keep, error=ConnectorError)
-        for member in self.members:
-            member.keep_tensors = keep
-        self._node.plan = self._node.replayer = None
-        if self._node.served is not None:
-            self._node.served.view.keep_tensors = keep
-
-    @property
-    def is_view(self) -> bool:
-        """Whether `frozen()` made it."""
-        return self._node.origin is not None
+    _follower: Follower | None = None
+    _served: ServedEpisodes | None = None
 
     @property
     def transforms_actions(self) -> bool:
         """Whether any member, or a subclass itself, hears actions."""
         is_overridden = type(self).on_env_action is not Pipeline.on_env_action
-        return is_overridden or bool((self._node.plan or self._planned()).actions)
-
-    @property
-    def lookback(self) -> int:
-        """How many earlier steps one output depends on: what `replay` needs after a cut."""
-        return sum(member.lookback for member in self.members)
+        return is_overridden or bool((self._plan or self._planned()).actions)
 
     def hears(self, hook: str) -> bool:
         return hook != "on_env_action" or self.transforms_actions
-
-    def policy_for(self, agent_id: Hashable) -> Hashable:
-        """Return the agent's policy under this pipeline's `PerAgent`, or `None` without one."""
-        router = router_of(self)
-        return None if router is None else router.policy_for(agent_id)
-
-    def setup(self, observation_space: Spaces, action_space: Spaces) -> Self:
-        """Take one slot's spaces, or plain dicts of them by agent, and check the whole chain.
-
-        Afterwards `observation_space` and `action_space` are the policy's. Members whose spaces
-        stay the same keep their state.
-
-        Raises:
-            ConnectorError: A member cannot take the spaces that reach it. Nothing changes.
-        """
-        for space in (observation_space, action_space):
-            parts = list(space.values()) if isinstance(space, dict) else [space]
-            if not parts or not all(isinstance(part, Space) for part in parts):
-                raise ConnectorError(f"{self.name}: expected a gymnasium space, found {space!r}")
-        before = self.input_spaces
-        wiring.configure(self, observation_space, action_space)
-        if before != self.input_spaces:
-            self._node.served = None
-        return self
-
-    def setup_agent(
-        self, agent_id: Hashable, observation_space: Space[Any], action_space: Space[Any]
-    ) -> tuple[Space[Any], Space[Any]]:
-        """Take one agent's spaces, whenever it joins, and return its policy's."""
-        known = wiring.raw_spaces(self, agent_id)
-        if known is None:
-            obs, act = self.input_spaces or ({}, {})
-            wiring.configure(
-                self, obs | {agent_id: observation_space}, act | {agent_id: action_space}
-            )
-        elif known != (observation_space, action_space):
-            if router_of(self) is None and not any(one.needs_spaces for one in walk(self)):
-                return observation_space, action_space
-            raise ConnectorError(
-                f"{self.name}: expected agent {agent_id!r} to have the spaces {known}, found "
-                f"{(observation_space, action_space)}; map it to a policy of its own with PerAgent"
-            )
-        return wiring.policy_spaces(self, agent_id)
 
     def __call__(self, event: E) -> E:
         """Transform an event with no bus, and return it."""
@@ -196,21 +98,21 @@ class Pipeline(Branch):
             )
         return event
 
-    @local_only
     def on_env_step(self, event: EnvStep) -> None:
-        node = self._node
-        if node.origin is not None and _is_reset(event):
-            twins.follow(self)
-        (node.plan or self._planned()).run_step(event)
+        if self._follower is not None:
+            self._follower.follow(self, _is_reset(event))
+        (self._plan or self._planned()).run_step(event)
 
-    @local_only
     def on_env_action(self, event: EnvAction) -> None:
-        for call in (self._node.plan or self._planned()).actions:
+        if self._follower is not None:
+            self._follower.follow(self, is_reset=False)
+        for call in (self._plan or self._planned()).actions:
             call(event)
 
     def on_postprocess_trajectory(self, event: PostprocessTrajectory) -> None:
-        for member in self.members:
-            member.on_postprocess_trajectory(event)
+        if self._follower is not None:
+            self._follower.follow(self, is_reset=False)
+        super().on_postprocess_trajectory(event)
 
     def on_environment_created(self, event: EnvironmentCreated) -> None:
         """Set itself up for the event's spaces, and tell the event the policy's."""
@@ -226,37 +128,49 @@ class Pipeline(Branch):
                 )
             event.policy_action_space = self.action_space
 
+    def expect_tensors(self) -> None:
+        """Turn `keep_tensors` on by default. An adapter calls this if its observations are tensors.
+
+        It stays off if it was set to `False`, or if a user's own connector may need NumPy arrays.
+        """
+        may_keep = (
+            registry.is_stock(one) and not getattr(one, "_wants_numpy", False)
+            for one in self.walk()
+        )
+        if not self.keep_tensors and all(may_keep):
+            self.keep_tensors = True
+
     def frozen(self) -> Self:
         """Return a view, with its own history, that follows the statistics without updating."""
-        return twins.frozen_view(self)
+        view: Self = frozen_view(self)
+        if self.origin is not None:  # this is a view too, and may be behind
+            view._catch_up(self.origin)
+        return view
 
     def copy(self) -> Self:
         """Return an independent twin for a worker: these statistics, and no per-slot history."""
-        twin = twins.twin_of(self, is_view=False)
+        twin = twin_of(self, is_view=False)
         twin.collect_new_statistics()
         return twin
 
     @property
     def is_updating(self) -> bool:
         """Whether some member has statistics that are not frozen."""
-        return any(owner.training for owner, _ in statistics_of(self).values())
+        return any(owner.training for owner, _ in self.running_stats().values())
 
     def start(self, obs: Tree, *, agent_id: Hashable = None) -> Tree:
         """Begin a served episode with one bare observation, and return what the policy gets."""
-        with self._serving() as served:
-            return served.step(obs, 0.0, True, agent_id)
+        return self._serving().step(obs, 0.0, True, agent_id)
 
     def observe(self, obs: Tree, reward: float = 0.0, *, agent_id: Hashable = None) -> Tree:
         """Take the served episode's next observation, and return what the policy gets."""
-        with self._serving() as served:
-            return served.step(obs, reward, False, agent_id)
+        return self._serving().step(obs, reward, False, agent_id)
 
     def act(
         self, action: Tree, extras: Mapping[str, Tree] | None = None, *, agent_id: Hashable = None
     ) -> Tree:
         """Take the policy's bare action, and return what the environment gets."""
-        with self._serving() as served:
-            return served.act(action, extras, agent_id)
+        return self._serving().act(action, extras, agent_id)
 
     def replay(
         self,
@@ -274,8 +188,9 @@ class Pipeline(Branch):
         to the next. The first `lookback` observations are history only: after a cut, give
         `pipeline.lookback` of them, or all since the episode's start. Nothing is updated.
         """
-        served = ServedEpisodes(self.frozen())
-        return served.replay(observations, actions, rewards, extras, lookback, agent_id)
+        episode = Episode(observations, actions, rewards, extras)
+        window = one_window(episode, layouts_of(self, agent_id), self.keep_tensors, "replay")
+        return take_rows(self._replay(window, lookback, agent_id, "replay").obs, 0)
 
     def replay_batch(
         self,
@@ -291,11 +206,12 @@ class Pipeline(Branch):
         """Do `replay` for many windows out of a buffer at once. Nothing is updated.
 
         Args:
-            observations: `(B, T, ...)` raw observations. A window's first counts as a start.
+            observations: `(B, T, ...)` raw observations.
             actions: `(B, T - 1, ...)`, the policy's. Needed if a connector shows them.
             rewards: `(B, T - 1)`, raw.
-            first: `(B, T)`, set where an episode starts inside a window.
-            lookback: How many observations of each window are history only.
+            first: `(B, T)`, set where an episode starts.
+            lookback: How many observations of each window are history only. It may be less than
+                `pipeline.lookback` only if `first` shows that no more history exists.
             extras: `(B, T - 1, ...)`, the policy's other outputs, for a `StateBuffer`.
             agent_id: Whose windows they are, under `PerAgent`.
 
@@ -303,10 +219,70 @@ class Pipeline(Branch):
             `.obs` of `(B, T - lookback, ...)`, and `.rewards` of `(B, T - 1 - lookback)` or `None`.
 
         Raises:
-            ConnectorError: The shapes do not fit, or a connector needs what was not given.
+            ConnectorError: The shapes do not fit, or a connector needs a column or earlier steps
+                that were not given.
         """
         windows = Windows(observations, actions, rewards, extras, first)
-        return replay_windows(self, windows, lookback, agent_id)
+        return self._replay(windows, lookback, agent_id, "replay_batch")
+
+    def fit(
+        self,
+        observations: Tree,
+        actions: Tree = None,
+        rewards: Array = None,
+        *,
+        extras: Tree = None,
+        agent_id: Hashable = None,
+    ) -> Self:
+        """Learn statistics from recorded episodes, on top of those it has. It needs no bus.
+
+        >>> from gymnasium.spaces import Box, Discrete
+        >>> from rlbus.connectors import MeanStdFilter
+        >>> pipeline = Pipeline([MeanStdFilter()]).setup(Box(0, 9, (1,)), Discrete(2))
+        >>> pipeline.fit([[[1.0], [2.0]], [[6.0]]])["MeanStdFilter"].mean
+        array([3.])
+
+        Args:
+            observations: One episode's raw observations, as for `replay`, or a list or an iterator
+                of such. No history crosses from one episode to the next.
+            actions: The policy's, for each episode, if a connector shows them.
+            rewards: Raw, for each episode. Without them, `NormalizeReward` learns nothing.
+            extras: The policy's other outputs, for each episode, for a `StateBuffer`.
+            agent_id: Whose episodes they are, under `PerAgent`.
+
+        Raises:
+            ConnectorError: It is frozen or has no spaces yet, or a value does not fit. Nothing
+                changes.
+        """
+        self._refuse_view("fit")
+        if not self.training:
+            raise ConnectorError("cannot fit a frozen pipeline; set pipeline.training = True")
+        fitting.fit(self, Episode(observations, actions, rewards, extras), agent_id)
+        return self
+
+    def to_policy_actions(self, actions: Tree, *, agent_id: Hashable = None) -> Tree:
+        """Return the actions that the policy must give for the environment to get these.
+
+        Args:
+            actions: A batch or a list of recorded actions, as the environment got them.
+            agent_id: Whose they are, under `PerAgent`.
+
+        Raises:
+            ConnectorError: They do not fit the environment's space, or a connector has no inverse.
+        """
+        if self._follower is not None:
+            self._follower.follow(self, is_reset=False)
+        layout = Layout(self.spaces_of(agent_id)[0][1], "to_policy_actions: actions")
+        batch = as_batch(actions, layout, self.keep_tensors)
+        actions = layout.join(layout.arrays(batch, None, self.keep_tensors))
+        _refuse_inherited_inverse(self)
+        for member in reversed(self._members_for(agent_id)):
+            if isinstance(member, Pipeline):
+                actions = member.to_policy_actions(actions, agent_id=agent_id)
+            else:
+                _refuse_inherited_inverse(member)
+                actions = member.to_policy_actions(actions)
+        return actions
 
     def save(self, path: StrPath) -> None:
         """Write the members, settings, spaces and statistics to one file, whole or not at all.
@@ -320,27 +296,33 @@ class Pipeline(Branch):
     def load(
         cls,
         path: StrPath,
-        training: bool | str = False,
+        training: bool = False,
         *,
         source: str = "train",
         keep_tensors: bool | None = None,
     ) -> "Pipeline":
         """Read a saved pipeline, or a checkpoint's. It needs no environment and no bus.
 
+        The file's member `manifest` holds UTF-8 JSON with `kind` (`"pipeline"`), `format` (2) and
+        `data`, which names the other members, the arrays. So that a small file cannot take all the
+        memory, it may unpack to 1 GiB, with a manifest of 64 MiB and 10,000 connectors. Of one
+        observation, a connector may make 67,108,864 values, and the pipeline 128 MiB plus 32 times
+        its size.
+
         Args:
             path: A file that `save` wrote, or the folder of one checkpoint.
-            training: Whether it goes on updating its statistics. Text here is taken as `source`.
+            training: Whether it goes on updating its statistics.
             source: Whose pipeline to take from a checkpoint.
             keep_tensors: As for the constructor. By default, as it was saved.
 
         Raises:
-            ConnectorError: The file is damaged, or names a connector that is not registered.
+            ConnectorError: The file is damaged or past a limit, or names a connector that is not
+                registered.
         """
-        if isinstance(training, str):
-            return cls.load(path, source=training, keep_tensors=keep_tensors)
-        pipeline = saving.load(saving.file_at(path, source), cls)
-        pipeline.training = training
-        node_of(pipeline).is_frozen_by_load = not training
+        training = check_flag("training (a source goes in source=)", training, error=ConnectorError)
+        pipeline: Pipeline = saving.load(saving.file_at(path, source), cls)
+        pipeline.collect_new_statistics()  # many workers may load one file, and it is news to none
+        pipeline.training, pipeline._is_frozen_by_load = training, not training
         if keep_tensors is not None:
             pipeline.keep_tensors = keep_tensors
         return pipeline
@@ -367,34 +349,42 @@ class Pipeline(Branch):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the spaces, statistics and per-slot history, for exact resumption."""
-        state, served = state_of(self, slots=True), self._node.served
-        if served is not None:
-            state["serving"] = {"agents": list(served.slots), **state_of(served.view, slots=True)}
-        if settings := binding_settings(self):
-            state["settings"] = settings
-        frozen = [path for path, connector in labelled(self) if not connector.training]
-        if frozen and not (self.is_view or self._node.is_frozen_by_load):
-            state["frozen"] = frozen
-        return state
+        served, connectors = self._served, list(self.labelled())
+        serving = None
+        if served is not None and served.can_go_on():
+            serving = {"agents": list(served.slots), **state_of(served.view, slots=True)}
+        is_choice = not (self.is_view or self._is_frozen_by_load)
+        return {
+            "version": upgrades.STATE_FORMAT,
+            **self._state(slots=True),
+            "serving": serving,
+            "settings": settings.fixed_settings(connectors),
+            "changed": settings.changed_settings(connectors),
+            "frozen": [path for path, one in connectors if is_choice and not one.training],
+        }
 
     def load_state_dict(self, state: Mapping[str, Any], *, slots: bool = True) -> None:
         """Undo `state_dict`. What was frozen then is frozen again, and nothing is thawed.
 
-        With `slots=False` the present history stays.
+        Each connector must be built with the settings that it was saved with. One that was
+        assigned during the run, as by a schedule, gets its saved value. With `slots=False` the
+        present history stays.
 
         Raises:
             ConnectorError: It is the state of other members, spaces or settings. Nothing changes.
         """
         self._refuse_view("load a state into")
+        trial: Pipeline = self.copy()
         try:
-            _restore(self.copy(), state, slots)
+            state = upgrades.upgrade_state(state, trial)
+            trial._restore(state, slots)
         except (KeyError, TypeError, AttributeError) as error:
             raise ConnectorError(f"{self.name}: not a pipeline's state ({error!r})") from error
-        _restore(self, state, slots)
+        self._restore(state, slots)
 
     def get_statistics(self) -> dict[str, dict[str, Any]]:
         """Return each member's `count`, `mean` and `squares` (the summed squared deviations)."""
-        return {key: stats.moments.to_data() for key, (_, stats) in statistics_of(self).items()}
+        return {key: stats.moments.to_data() for key, (_, stats) in self.running_stats().items()}
 
     def set_statistics(self, statistics: pooling.Data) -> None:
         """Take on another's `get_statistics()`, keeping the samples not collected yet."""
@@ -403,9 +393,9 @@ class Pipeline(Branch):
             stats.adopt(pooled)
 
     def collect_new_statistics(self) -> dict[str, dict[str, Any]]:
-        """Return, once, what this worker has seen since the last call."""
+        """Return, once, what this worker has seen or merged since the last call."""
         self._refuse_view("collect from")
-        return {key: stats.take_new().to_data() for key, (_, stats) in statistics_of(self).items()}
+        return {key: stats.take_new().to_data() for key, (_, stats) in self.running_stats().items()}
 
     def merge_statistics(self, collected: Iterable[pooling.Data]) -> None:
         """Add what workers have collected. If any of it does not fit, nothing changes."""
@@ -422,21 +412,16 @@ class Pipeline(Branch):
 
     def bind(self, bus: Bus, source: str) -> None:
         # Only members without per-slot state, such as a filter, can serve two streams at once.
-        mine = {id(one) for one in walk(self) if isinstance(one, Branch) or _looks_back(one)}
-        for other in list(_ATTACHED.values()):
-            for node in walk(other):
-                if id(node) in mine:
+        for one in self.walk():
+            around = (one, *above(one)) if isinstance(one, Composite) or _looks_back(one) else ()
+            for other in around:
+                if isinstance(other, Composite) and other.bound_bus is not None:
                     raise ConnectorError(
-                        f"this {node.name} is attached to source {other.source!r} already, and two "
+                        f"this {one.name} is attached to source {other.source!r} already, and two "
                         "streams would mix their frames; attach pipeline.frozen() to evaluate or "
                         "pipeline.copy() for another worker, or close the other wrapper or bus"
                     )
         super().bind(bus, source)
-        _ATTACHED[id(self)] = self
-
-    def unbind(self) -> None:
-        super().unbind()
-        _ATTACHED.pop(id(self), None)
 
     def __len__(self) -> int:
         return len(self.members)
@@ -484,9 +469,6 @@ class Pipeline(Branch):
         self._edit([*self.members[:index], *self.members[index + 1 :]])
         return removed
 
-    def __str__(self) -> str:
-        return "\n".join(outline(self))
-
     def __repr__(self) -> str:
         return f"{self.name}({list(self.members)}{', keep_tensors=True' * self.keep_tensors})"
 
@@ -494,11 +476,33 @@ class Pipeline(Branch):
         return pickling.reduced(self, self.__getstate__())
 
     def __getstate__(self) -> dict[str, Any]:
-        return pickles.to_data(self)
+        served, follower = self._served, self._follower
+        if follower is not None:
+            follower.follow(self, is_reset=False)
+        data = {
+            "members": self.members,
+            "attributes": {k: v for k, v in vars(self).items() if k not in _NOT_PICKLED},
+            "training": self._training,
+            "keep_tensors": self.keep_tensors,
+            "outer_action_space": self._outer_action_space,
+            "origin": self.origin,
+            "is_behind": follower is not None and follower.is_behind,
+            "served": (served.view, served.slots) if served and served.can_go_on() else None,
+        }
+        return pickling.stamped(data)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._node = Node()
-        pickles.fill(self, state)
+        self._fill(upgrades.upgrade_pickle(state, self))
+
+    def _fill(self, data: Mapping[str, Any]) -> None:
+        vars(self).update(data["attributes"])
+        self._training, self._keep_tensors = data["training"], data["keep_tensors"]
+        self._outer_action_space, self.origin = data["outer_action_space"], data["origin"]
+        self._hold(data["members"])
+        if self.origin is not None:
+            self._follower = Follower(self, self.origin, data["is_behind"])
+        if data["served"]:
+            self._served = ServedEpisodes(self, *data["served"])
 
     def _index(self, key: Any) -> int:
         places = range(len(self.members))
@@ -521,58 +525,59 @@ class Pipeline(Branch):
 
     def _edit(self, members: list[Connector]) -> None:
         self._refuse_view("edit")
-        if self._node.router is not None:
-            raise ConnectorError(
-                "PerAgent: edit one policy's pipeline, as in per_agent[policy].append"
-            )
         was_training = self.training
-        wiring.edit(self, checked_members(self, members))
-        for node in map(node_of, lineage(self)):
-            node.edits, node.served = node.edits + 1, None
+        self._replace(self._checked(members))
         if not was_training:
             self.training = False
 
-    def _planned(self) -> Plan:
-        self._node.plan = Plan(self)
-        return self._node.plan
+    def _catch_up(self, origin: Any) -> None:
+        assert self._follower is not None
+        self._follower.follow(self, is_reset=True)
+        self.learn_from(origin)
 
-    def _refuse_view(self, doing: str) -> None:
-        if self.is_view:
-            raise ConnectorError(f"cannot {doing} a frozen view; use the pipeline that it follows")
+    def _serving(self) -> ServedEpisodes:
+        if self._served is None or not self._served.can_go_on():
+            self._served = ServedEpisodes(self, twin_of(self, is_view=True), {})
+        return self._served
 
-    @contextmanager
-    def _serving(self) -> Iterator[ServedEpisodes]:
-        """Lend the members' state to the view that has the served history, and take it back."""
-        served = _served(self)
-        pairs = list(zip(self.connectors(), connectors_in(served.view), strict=False))
-        for connector, twin in pairs:
-            twin.training = connector.training
-            if not self.is_view:
-                twins.pass_on(connector, twin)
-        yield served
-        for connector, twin in pairs:
-            if connector.training:
-                twins.pass_on(twin, connector)
+    def _replay(self, windows: Windows, lookback: int, agent_id: Hashable, owner: str) -> Replayed:
+        # A view costs more than a batch, so it is kept. While in use it is taken out, for threads.
+        kept = vars(self).setdefault("_replayers", {})
+        policy, versions = self.policy_for(agent_id), (self.version, (self.origin or self).version)
+        replayer, made_at = kept.pop(policy, (None, None))
+        if made_at != versions:
+            replayer = Replayer(self.frozen(), agent_id)
+        replayer.agent_id = agent_id
+        replayed: Replayed = replayer.replay(windows, lookback, owner)
+        if replayer.is_all_stock:  # a user's connector may hold a model, which changes unseen
+            kept[policy] = replayer, versions
+        return replayed
+
+    def _restore(self, state: Mapping[str, Any], slots: bool) -> None:
+        connectors = list(self.labelled())
+        settings.assign_settings(connectors, state["changed"])
+        try:
+            self._load(state, slots)
+        finally:  # a setting that differs also explains a state that does not fit
+            settings.check_settings(connectors, state["settings"])
+        for path, connector in connectors:
+            if path in state["frozen"]:
+                connector.training = False
+        if slots:
+            self._served = None
+        if slots and state["serving"] is not None:
+            served = self._serving()
+            load_state(served.view, state["serving"], slots=True)
+            served.slots = {agent: slot for slot, agent in enumerate(state["serving"]["agents"])}
 
 
-def _served(pipeline: Pipeline) -> ServedEpisodes:
-    node = node_of(pipeline)
-    node.served = node.served or ServedEpisodes(twins.twin_of(pipeline, is_view=True))
-    return node.served
-
-
-def _restore(pipeline: Pipeline, state: Mapping[str, Any], slots: bool) -> None:
-    if slots:
-        node_of(pipeline).served = None
-    load_state(pipeline, state, slots)
-    check_settings(pipeline, state.get("settings", {}))
-    for path, connector in labelled(pipeline):
-        if path in state.get("frozen", ()):
-            connector.training = False
-    if slots and "serving" in state:
-        served = _served(pipeline)
-        load_state(served.view, state["serving"], slots=True)
-        served.slots = {agent: slot for slot, agent in enumerate(state["serving"]["agents"])}
+def _refuse_inherited_inverse(connector: Connector) -> None:
+    """It would not undo an `on_env_action` that a subclass has overridden."""
+    for names in map(vars, type(connector).__mro__):
+        if "to_policy_actions" in names:
+            return
+        if "on_env_action" in names:
+            Connector.to_policy_actions(connector, None)  # which raises, if it hears actions
 
 
 def _looks_back(connector: Connector) -> bool:

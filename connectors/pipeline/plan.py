@@ -1,26 +1,25 @@
 """Running a pipeline's members on an event, with the checks between them."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from rlbus.connectors.base import Connector
 from rlbus.connectors.errors import ConnectorError
-from rlbus.connectors.pipeline.node import Branch, connectors_in, node_of
 from rlbus.connectors.registry import is_stock
 from rlbus.connectors.spaces.layout import Layout, action_rows
 from rlbus.connectors.state.history import History
 from rlbus.connectors.state.parts import find_parts
 from rlbus.connectors.state.statistics import RunningStats
 from rlbus.connectors.state.verdicts import read_together
-from rlbus.events import EnvAction, EnvStep
+from rlbus.events import EnvAction, EnvStep, StreamHandler
 from rlbus.utils import arrays
 from rlbus.utils.trees import count_rows, tensor_in
 from rlbus.utils.types import Array
 
 Call = Callable[[Any], Any]
+Steps = list[tuple[Layout | None, Call]]
 
 _UNSEEN = object()
 
@@ -28,18 +27,15 @@ _UNSEEN = object()
 class Plan:
     """The calls that a pipeline makes for each kind of event, worked out once."""
 
-    def __init__(self, pipeline: Branch) -> None:
-        router, members = node_of(pipeline).router, node_of(pipeline).members
+    def __init__(
+        self, pipeline: Connector, steps: Steps, actions: list[Call], connectors: list[Connector]
+    ) -> None:
+        self.steps, self.actions = steps, actions
         self._name, self._keeps = pipeline.name, pipeline.keep_tensors
         self._example: Array = _UNSEEN  # of the observations so far, if they were tensors
-        self.steps = _step_calls(members, node_of(pipeline).taps)
-        self.actions = [_action_call(one) for one in members if one.hears("on_env_action")]
-        if router is not None:
-            self.steps = [(None, partial(router.run_step, members))]
-            self.actions = [partial(router.run_action, members)] if self.actions else []
         self._owners: dict[Any, Connector] = {
             part: owner
-            for owner in connectors_in(pipeline)
+            for owner in connectors
             for part in find_parts(owner, (History, RunningStats)).values()
         }
 
@@ -71,6 +67,7 @@ class Plan:
     def _check_kind(self, event: EnvStep) -> None:
         """Frames and statistics would follow, but a change in mid-episode is surely a mistake."""
         found = tensor_in(event.obs)
+        arrays.refuse_traced(found)
         if self._example is not _UNSEEN:
             if arrays.alike(found, self._example):
                 return
@@ -81,14 +78,12 @@ class Plan:
         self._example = None if found is None else arrays.like(np.zeros(0, bool), found)
 
 
-def _step_calls(
-    members: tuple[Connector, ...], taps: dict[int, Call]
-) -> list[tuple[Layout | None, Call]]:
+def step_calls(members: tuple[Connector, ...], taps: Mapping[int, Call]) -> Steps:
     """Pair each call with the layout to check before it, where observations are not known to fit.
 
     A user's connector is checked after it has run, and the library's own give what they declare.
     """
-    calls: list[tuple[Layout | None, Call]] = []
+    calls: Steps = []
     fits = False
     for member in members:
         if id(member) in taps:
@@ -98,7 +93,7 @@ def _step_calls(
         call = member.on_env_step if is_stock(member) else _checked_step(member)
         if not member.needs_spaces:
             calls.append((None, call))
-            fits = fits and not isinstance(member, Branch)  # which checks for itself
+            fits = fits and not isinstance(member, StreamHandler)  # a pipeline checks for itself
         elif member.input_spaces is None:
             calls.append((None, _refusal(member)))
         else:
@@ -149,10 +144,10 @@ def _checked_step(member: Connector) -> Call:
     return call
 
 
-def _action_call(member: Connector) -> Call:
+def action_call(member: Connector) -> Call:
     if member.needs_spaces and member.input_spaces is None:
         return _refusal(member)
-    if is_stock(member) or member.input_spaces is None or isinstance(member, Branch):
+    if is_stock(member) or member.input_spaces is None or isinstance(member, StreamHandler):
         return member.on_env_action
     taken = Layout(member.action_space, f"{member.name}: action")
     given = Layout(

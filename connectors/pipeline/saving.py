@@ -1,23 +1,22 @@
 """A pipeline's file: its members, settings, spaces and statistics, without per-slot history."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
-from rlbus.connectors import registry
+from rlbus.connectors import registry, upgrades
 from rlbus.connectors.errors import ConnectorError
-from rlbus.connectors.pipeline.states import load_state, state_of
+from rlbus.connectors.pipeline.composite import Composite, load_state, state_of
 from rlbus.utils.archive import ArchiveError, read_archive, write_archive
 from rlbus.utils.types import StrPath
 
-if TYPE_CHECKING:
-    from rlbus.connectors.pipeline.pipeline import Pipeline
-
-FORMAT = 1
+P = TypeVar("P", bound=Composite)
 
 
-def save(pipeline: "Pipeline", path: StrPath) -> None:
+def save(pipeline: Composite, path: StrPath) -> None:
     entry = registry.describe(pipeline)
     # Better to find now than at loading that the file would give another pipeline.
     rebuilt = registry.describe(registry.build(entry))
@@ -25,9 +24,10 @@ def save(pipeline: "Pipeline", path: StrPath) -> None:
         raise ConnectorError(
             f"cannot write {path}: expected config() to rebuild {entry}, found {rebuilt}"
         )
-    data = {"pipeline": entry, "state": state_of(pipeline, slots=False)}
+    version = upgrades.FILE_FORMAT
+    data = {"version": version, "pipeline": entry, "state": state_of(pipeline, slots=False)}
     try:
-        write_archive(path, data, kind="pipeline", version=FORMAT)
+        write_archive(path, data, kind="pipeline", version=version)
     except ArchiveError as error:
         raise ConnectorError(str(error)) from None
 
@@ -65,23 +65,35 @@ def file_at(path: StrPath, source: str) -> StrPath:
 
 
 def read(path: StrPath) -> Any:
-    """Return a file's data, with no connector built."""
+    """Return a file's data, in today's format, with no connector built."""
+    data = _stored(path)
+    with _reading(path):
+        return upgrades.upgrade_file(data, [])
+
+
+def load(path: StrPath, base: type[P]) -> P:
+    data = _stored(path)
+    with _reading(path):
+        pipeline = registry.build(data["pipeline"])
+        if not isinstance(pipeline, base):
+            raise ConnectorError(f"expected a {base.__name__}, found a {pipeline.name}")
+        data = upgrades.upgrade_file(data, pipeline.connectors())
+        load_state(pipeline, data["state"], slots=False)
+    return pipeline
+
+
+def _stored(path: StrPath) -> Any:
     try:
-        return read_archive(path, kind="pipeline", version=FORMAT)
+        return read_archive(path, kind="pipeline", version=upgrades.FILE_FORMAT)
     except ArchiveError as error:
         raise ConnectorError(str(error)) from error.__cause__
 
 
-def load(path: StrPath, base: type["Pipeline"]) -> "Pipeline":
-    data = read(path)
+@contextmanager
+def _reading(path: StrPath) -> Iterator[None]:
     try:
-        pipeline = registry.build(data["pipeline"])
-        if not isinstance(pipeline, base):
-            raise ConnectorError(f"expected a {base.__name__}, found a {pipeline.name}")
-        load_state(pipeline, data["state"], slots=False)
+        yield
     except ConnectorError as error:
         raise ConnectorError(f"cannot read {path}: {error}") from None
     except Exception as error:  # whatever a damaged manifest makes a constructor raise
         raise ConnectorError(f"cannot read {path}: it is damaged ({error!r:.200})") from error
-    pipeline.collect_new_statistics()  # many workers may load one file, and it is news to none
-    return pipeline

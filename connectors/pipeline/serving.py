@@ -1,101 +1,81 @@
 """Putting one bare value at a time through a pipeline."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
 from rlbus.connectors.errors import ConnectorError
-from rlbus.connectors.pipeline import wiring
-from rlbus.connectors.pipeline.node import Branch, connectors_in, node_of
+from rlbus.connectors.pipeline.composite import Composite
+from rlbus.connectors.pipeline.views import pass_on
 from rlbus.connectors.spaces.layout import Layout, add_row_axis
 from rlbus.events import EnvAction, EnvStep
 from rlbus.utils import arrays
-from rlbus.utils.trees import count_rows, leaves, stack_rows, take_rows
+from rlbus.utils.trees import take_rows
 
 
 class ServedEpisodes:
-    """Feeds a view of a pipeline batches of one, with a slot for each agent."""
+    """Feeds a view batches of one, with a slot for each agent. It learns as the pipeline does."""
 
-    def __init__(self, view: Branch) -> None:
-        self.view = view
-        self.slots: dict[Hashable, int] = {}
+    def __init__(self, pipeline: Composite, view: Composite, slots: Mapping[Any, int]) -> None:
+        self.view, self.slots = view, dict(slots)
+        self._pipeline, self._version = pipeline, -1
+        self._pairs = list(zip(pipeline.walk(), view.walk(), strict=False))
         self._layouts: dict[Hashable, tuple[Layout, Layout]] = {}
+
+    def can_go_on(self) -> bool:
+        """Tell whether its histories still suit the pipeline: no edit, and no other spaces."""
+        pipeline = self._pipeline
+        if self._version != pipeline.version:
+            spaces = zip(self.view.input_spaces or (), pipeline.input_spaces or (), strict=False)
+            is_edited = [id(one) for one, _ in self._pairs] != list(map(id, pipeline.walk()))
+            if is_edited or not all(_is_within(*pair) for pair in spaces):
+                return False
+            self._version = pipeline.version
+            for one, twin in self._pairs:
+                if twin.keep_tensors != one.keep_tensors:
+                    twin.keep_tensors = one.keep_tensors
+        return True
 
     def step(self, obs: Any, reward: Any, first: bool, agent_id: Hashable) -> Any:
         reward = arrays.to_host(reward)
         if np.ndim(reward) != 0:
             raise ConnectorError(f"expected one reward, found shape {np.shape(reward)}")
         event = EnvStep(
-            obs=self.layouts(agent_id)[0].batch_of_one(obs, self.view.keep_tensors),
+            obs=self._layouts_of(agent_id)[0].batch_of_one(obs, self.view.keep_tensors),
             reward=[reward],
             first=[first],
             **self._address(agent_id),
         )
-        self.view.on_env_step(event)
+        self._run(self.view.on_env_step, event)
+        if first:  # where a view takes on edits, which may change the policy's actions
+            del self._layouts[agent_id]
         return take_rows(event.obs, 0)
 
     def act(self, action: Any, extras: Mapping[str, Any] | None, agent_id: Hashable) -> Any:
         event = EnvAction(
-            action=self.layouts(agent_id)[1].batch_of_one(action, self.view.keep_tensors),
+            action=self._layouts_of(agent_id)[1].batch_of_one(action, self.view.keep_tensors),
             extras=None if extras is None else add_row_axis(extras, self.view.keep_tensors),
             **self._address(agent_id),
         )
-        self.view.on_env_action(event)
+        self._run(self.view.on_env_action, event)
         return take_rows(event.action, 0)
 
-    def replay(
-        self,
-        observations: Any,
-        actions: Any,
-        rewards: Any,
-        extras: Any,
-        lookback: int,
-        agent_id: Hashable,
-    ) -> Any:
-        obs_layout, action_layout = self.layouts(agent_id)
-        observations = _rows(observations, obs_layout)
-        count = len(observations)
-        if not 0 <= lookback < count:
-            raise ConnectorError(
-                f"replay: expected more observations than lookback={lookback}, found {count}"
-            )
-        columns = {
-            "actions": None if actions is None else _rows(actions, action_layout),
-            "rewards": arrays.to_host(rewards),
-            "extras": None if extras is None else _rows(extras, None),
-        }
-        for name, column in columns.items():
-            if column is None and count > 1:
-                refuse_needs(self.view, name, "replay")
-            if column is not None and len(column) not in (count - 1, count):
-                raise ConnectorError(
-                    f"replay: expected {count - 1} {name} between {count} observations, "
-                    f"found {len(column)}"
-                )
-        actions, rewards, extras = columns.values()
-        seen = [self.step(observations[0], 0.0, True, agent_id)]
-        for t in range(count - 1):
-            if actions is not None or extras is not None:
-                action = action_layout.zeros() if actions is None else actions[t]
-                self.act(action, None if extras is None else extras[t], agent_id)
-            reward = 0.0 if rewards is None else rewards[t]
-            seen.append(self.step(observations[t + 1], reward, False, agent_id))
-        return stack_rows(seen[lookback:])
+    def _run(self, hook: Callable[[Any], None], event: EnvStep | EnvAction) -> None:
+        """Lend the view what the connectors have learnt, and take back what it adds."""
+        pairs = [pair for pair in self._pairs if not isinstance(pair[0], Composite)]
+        for connector, twin in () if self._pipeline.is_view else pairs:
+            if twin.training != connector.training:
+                twin.training = connector.training
+            pass_on(connector, twin)
+        hook(event)
+        for connector, twin in pairs:
+            if connector.training:
+                pass_on(twin, connector)
 
-    def layouts(self, agent_id: Hashable) -> tuple[Layout, Layout]:
-        """Return the layouts of what the caller gives: raw observations and policy actions."""
+    def _layouts_of(self, agent_id: Hashable) -> tuple[Layout, Layout]:
         if agent_id not in self._layouts:
-            view = self.view
-            wiring.learn_spaces(view, node_of(view).origin or view)
-            raw = wiring.raw_spaces(view, agent_id)
-            if raw is None:
-                raise ConnectorError(
-                    f"{view.name} does not know its spaces yet: call "
-                    "pipeline.setup(observation_space, action_space)"
-                )
-            obs, act = raw[0], wiring.policy_spaces(view, agent_id)[1]
-            self._layouts[agent_id] = Layout(obs, "Pipeline: obs"), Layout(act, "Pipeline: action")
+            self._layouts[agent_id] = layouts_of(self.view, agent_id)
         return self._layouts[agent_id]
 
     def _address(self, agent_id: Hashable) -> dict[str, Any]:
@@ -105,20 +85,15 @@ class ServedEpisodes:
         return {"slots": [slot], "agent_ids": [agent_id]}
 
 
-def refuse_needs(pipeline: Branch, column: str, owner: str) -> None:
-    """Raise if a connector cannot replay without this column."""
-    for connector in connectors_in(pipeline):
-        if column in connector.replay_needs:
-            raise ConnectorError(f"{owner}: {connector.name} needs the episode's {column}")
+def layouts_of(pipeline: Composite, agent_id: Hashable) -> tuple[Layout, Layout]:
+    """Return the layouts of what a caller gives: raw observations, and the policy's actions."""
+    if pipeline.origin is not None:
+        pipeline.learn_from(pipeline.origin)
+    (obs, _), (_, act) = pipeline.spaces_of(agent_id)
+    return Layout(obs, "Pipeline: obs"), Layout(act, "Pipeline: action")
 
 
-def _rows(values: Any, layout: Layout | None) -> Any:
-    """Take a sequence of values, or a nested batch of them, and return the sequence."""
-    is_nested = layout is not None and layout.is_nested
-    is_tuple = isinstance(values, tuple) and is_nested
-    if isinstance(values, dict) or is_tuple or arrays.is_tensor(values):
-        lengths = {count_rows(leaf) for leaf in leaves(values)}
-        if len(lengths) != 1:
-            raise ConnectorError(f"replay: expected leaves of one length, found {sorted(lengths)}")
-        return [take_rows(values, row) for row in range(lengths.pop())]
-    return values
+def _is_within(old: Any, new: Any) -> bool:
+    """Tell whether the spaces are the same, but for agents that have joined."""
+    are_by_agent = isinstance(old, dict) and isinstance(new, dict)
+    return bool(old.items() <= new.items() if are_by_agent else old == new)

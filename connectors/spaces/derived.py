@@ -81,8 +81,14 @@ def _with_bounds(leaf: Any, low: Any, high: Any) -> Space[Any]:
     if isinstance(leaf, spaces.MultiBinary):
         return spaces.MultiBinary(low.shape)
     if low.ndim == 0:
-        return spaces.Discrete(int(high - low + 1), start=int(low), dtype=leaf.dtype)
+        return _discrete(int(high - low + 1), int(low), leaf.dtype)
     return spaces.MultiDiscrete(high - low + 1, dtype=leaf.dtype, start=low)
+
+
+def _discrete(n: int, start: int, dtype: Any) -> Space[Any]:
+    if np.dtype(dtype) == np.int64:  # the only one before gymnasium 1.2.2, which added `dtype`
+        return spaces.Discrete(n, start=start)
+    return spaces.Discrete(n, start=start, dtype=dtype)
 
 
 def with_zero(leaf: Any) -> Space[Any]:
@@ -147,7 +153,7 @@ def space_from_data(data: Mapping[str, Any] | None) -> Any:
         case "Box":
             return _box_from_data(data)
         case "Discrete":
-            return spaces.Discrete(data["n"], start=data["start"], dtype=data["dtype"])
+            return _discrete(data["n"], data["start"], data["dtype"])
         case "MultiDiscrete":
             return spaces.MultiDiscrete(data["nvec"], data["nvec"].dtype, start=data["start"])
         case "MultiBinary":
@@ -161,13 +167,9 @@ def space_from_data(data: Mapping[str, Any] | None) -> Any:
 
 def _box_from_data(data: Mapping[str, Any]) -> spaces.Box:
     box = spaces.Box(data["low"], data["high"], dtype=data["low"].dtype)
-    if "bounded" in data:
+    if box.low.dtype.kind in "iu":
         below, above = (np.broadcast_to(flags, box.shape) for flags in data["bounded"])
         box.bounded_below, box.bounded_above = below.astype(bool), above.astype(bool)
-    elif box.low.dtype.kind == "i" and box.low.itemsize >= 4:
-        # Version 0.1 wrote an infinite bound as the dtype's last value, which no real bound is.
-        limits = np.iinfo(box.low.dtype)
-        box.bounded_below, box.bounded_above = box.low > limits.min, box.high < limits.max
     return box
 
 

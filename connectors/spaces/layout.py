@@ -68,8 +68,8 @@ class Layout:
         self.paths = [path for path, _ in _walk(space, ())]
         self.leaves: list[Any] = [leaf for _, leaf in _walk(space, ())]
         self.is_nested = self.paths != [()]
-        self._shape = space.shape if isinstance(space, ARRAY_SPACES) else None
-        self._dtype = space.dtype
+        self._shape = space.shape or ()
+        self._dtype = space.dtype if isinstance(space, ARRAY_SPACES) else None
 
     def name(self, index: int) -> str:
         return self._at(self.paths[index])
@@ -101,8 +101,7 @@ class Layout:
         if (
             type(batch) is np.ndarray
             and batch.dtype is self._dtype
-            and batch.shape[1:] == self._shape
-            and batch.shape[:1] == (rows,)
+            and batch.shape == (rows, *self._shape)
         ):
             return batch
         leaves = self.arrays(batch, rows, keep)

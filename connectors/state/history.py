@@ -85,6 +85,16 @@ class History:
         self.mark, self._pushed = self.mark + 1, slots
         return windows
 
+    def windows_in(self, values: Tree, first: Flags, rows: Slots) -> Tree:
+        """Return the windows that `push` would give for some rows of consecutive steps.
+
+        Args:
+            values: A row for each step, of one episode after another.
+            first: The rows that begin an episode.
+            rows: The rows whose windows are wanted.
+        """
+        return map_leaves(lambda track, leaf: track.gather(leaf, first, rows), self._tracks, values)
+
     def latest(self, event: EnvStep) -> Tree:
         """Return each row's newest value, or the blank one where an episode begins.
 
@@ -138,11 +148,7 @@ class History:
         return pickling.reduced(self, pickling.stamped(data))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if pickling.format_of(state) == 1:
-            size = state["_size"]
-            buffers = [track.buffer[:size] for track in leaves(state["_tracks"])]
-            waiting = state["_waiting"][:size]
-            state = {"settings": state["_settings"], "buffers": buffers, "waiting": waiting}
+        state = pickling.upgrade_history(state)
         blank, depth, axis, repeat_first, owner = state["settings"]
         History.__init__(self, blank, depth, axis=axis, repeat_first=repeat_first, owner=owner)
         self.load_state_dict(state)

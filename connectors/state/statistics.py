@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -95,6 +95,7 @@ class RunningStats:
         self._moved: tuple[object, Any] = None, None  # some of those, and the same elsewhere
         self._shared = NOTHING  # the part that other pipelines have too
         self._loaded = NOTHING
+        self._gathered = NOTHING  # the part that its workers have too, but nobody above it
 
     @property
     def moments(self) -> Moments:
@@ -206,15 +207,30 @@ class RunningStats:
             self.mark = mark
 
     def take_new(self, known: Moments = NOTHING) -> Moments:
-        """Return the samples that no other pipeline has yet, and count them as shared.
+        """Return the samples that it has not passed on yet, and count them as shared.
 
         If this is a copy of a pipeline that holds `known`, what it was copied with is not new.
         """
         with self.lock:
             copied = known.samples > self._shared.samples and known.equals(self._loaded)
             new = self.moments.minus(known if copied else self._shared)
-            self._shared, self._loaded = self.moments, NOTHING
+            new = new.plus(self._gathered)
+            self._shared, self._loaded, self._gathered = self.moments, NOTHING, NOTHING
             return new
+
+    def merge(self, new: Moments) -> Moments:
+        """Add what workers have seen, and return the pooled statistics, for them to `adopt`."""
+        with self.lock:
+            self._gathered = self.take_new().plus(new)
+            self.moments = self._shared = self.moments.plus(new)
+            return self._shared
+
+    def may_work_for(self, local: Self) -> bool:
+        """Tell whether it is known which of its samples `local` lacks, once it has merged some."""
+        with self.lock:
+            if self._shared.equals(local._shared):
+                self._gathered = NOTHING
+            return not self._gathered.samples
 
     def adopt(self, pooled: Moments) -> None:
         """Take on the pooled statistics, keeping any samples that have not been shared yet."""
@@ -234,6 +250,7 @@ class RunningStats:
             raise ConnectorError(f"{owner}: expected variances of 0 or more, found a negative one")
         with self.lock:
             self.moments, self._shared, self._loaded = moments, shared, moments
+            self._gathered = NOTHING
 
     def __reduce__(self) -> tuple[Any, ...]:
         data = {**self.state_dict(), "concurrent": self.concurrent}

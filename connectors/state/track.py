@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlbus import kernels
+from rlbus.connectors.errors import ConnectorError
 from rlbus.utils import arrays
 from rlbus.utils.types import Array, Flags, Slots
 
@@ -56,6 +57,13 @@ class Track:
             return windows.reshape(len(fresh), *self._window_shape)
         return self._as_given(arrays.reshape(windows, (len(fresh), *self._window_shape)))
 
+    def gather(self, values: Array, first: Flags, rows: Slots) -> Array:
+        """Return the windows of some rows of consecutive steps. Its own frames stay as they are."""
+        frames = arrays.reshape(values, (len(first), *self._host_blank.shape))
+        blank = None if self._repeats else arrays.like(self._host_blank, values)
+        windows = kernels.gather_frames(frames, first, rows, self._depth, blank)
+        return arrays.reshape(windows, (len(rows), *self._window_shape))
+
     def latest(self, slots: Slots, fresh: Flags) -> Array:
         newest = arrays.take(self.frames[:, :, self._oldest - 1, :], slots)
         if kernels.any_set(fresh):
@@ -88,7 +96,12 @@ class Track:
 
     def _fitted(self, values: Array, rows: int) -> Array:
         """Return the values where the frames lie, in their dtype and with a row for each slot."""
-        values = arrays.astype(arrays.beside("History", values, self.frames), self.dtype)
+        values = arrays.beside("History", values, self.frames)
+        if self.dtype.kind in "US" and (values.astype(self.dtype) != values).any():
+            raise ConnectorError(
+                f"History: text would be cut to fit {self.dtype}; give it a longer blank"
+            )
+        values = arrays.astype(values, self.dtype)
         if tuple(values.shape) != (rows, *self._shape):
             values = arrays.namespace(values).broadcast_to(values, (rows, *self._shape))
         return values

@@ -13,7 +13,7 @@ from rlbus.connectors.stock.base import Stock, beside_obs
 from rlbus.events import EnvAction, EnvStep
 from rlbus.utils import arrays
 from rlbus.utils.trees import map_leaves
-from rlbus.utils.types import Array, Flags
+from rlbus.utils.types import Array, Flags, Tree
 
 
 class RemembersActions(Stock):
@@ -31,6 +31,9 @@ class RemembersActions(Stock):
             self._chosen.replace_latest(
                 (self._actions.fit(chosen, rows, keep), np.ones(rows, bool)), event.slots
             )
+
+    def to_policy_actions(self, actions: Tree) -> Tree:
+        return actions
 
     def _track_actions(self) -> Layout:
         """Start to remember actions. Return their layout, unbounded as a policy may overshoot."""

@@ -5,15 +5,17 @@ from typing import Any, ClassVar, NoReturn, Self
 import numpy as np
 from gymnasium import spaces
 
-from rlbus.connectors.errors import name_row
+from rlbus.connectors.errors import ConnectorError, name_row
+from rlbus.connectors.pure.batches import checked_leaves, fits_float32
+from rlbus.connectors.pure.form import PureCall, PureForm
 from rlbus.connectors.registry import stock
 from rlbus.connectors.spaces.layout import Layout, action_rows, to_numpy
 from rlbus.connectors.state.verdicts import refuse_where
-from rlbus.connectors.stock.base import Stock
+from rlbus.connectors.stock.base import Stock, constant_like
 from rlbus.events import EnvAction
 from rlbus.utils import arrays
 from rlbus.utils.trees import is_container, map_leaves, rebuild
-from rlbus.utils.types import Array, Space
+from rlbus.utils.types import Array, Space, Tree
 
 
 class _Clamping(Stock):
@@ -36,6 +38,28 @@ class _Clamping(Stock):
             moved = self._clamped(index, leaves[index] if view is None else view, event)
             leaves[index] = arrays.like(moved, leaves[index])
         event.action = self._layout.join(leaves)
+
+    def to_policy_actions(self, actions: Tree) -> Tree:
+        """Undo the move. An action that is out of bounds counts as the nearest one within them."""
+        leaves = self._layout.arrays(actions, None, self.keep_tensors)
+        taken = Layout(self.action_space, self.name).leaves
+        for index, box in self._boxes.items():
+            values = to_numpy(leaves[index])
+            if values.dtype.kind == "f" and np.isnan(values).any():
+                row = np.argwhere(np.isnan(values))[0, 0]
+                raise ConnectorError(
+                    f"{self._layout.name(index)}: expected a number, found NaN in row {row}"
+                )
+            factor, offset = self.mapping(index) or (1, 0)
+            values = np.clip(values, box.low, box.high) - offset
+            if box.low.dtype.kind == "f":  # where the bounds are equal, any action will do
+                values = np.divide(values, factor, np.zeros(values.shape), where=factor != 0)
+                values = np.clip(values, taken[index].low, taken[index].high)
+            leaves[index] = arrays.like(values.astype(taken[index].dtype), leaves[index])
+        return self._layout.join(leaves)
+
+    def pure_form(self) -> PureForm:
+        return _PureClamping(self._layout, {index: self.mapping(index) for index in self._boxes})
 
     def mapping(self, index: int) -> tuple[Any, Any] | None:
         """Return the factor and the offset by which it moves this leaf, if it does."""
@@ -72,7 +96,35 @@ def _beside(constant: Any, values: Array) -> Array:
     limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
     constant = np.asarray(constant, np.float64 if dtype.kind == "f" else np.int64)
     within = np.where(np.isinf(constant), constant, constant.clip(limits.min, limits.max))
-    return arrays.like(np.asarray(within, dtype), values)
+    return constant_like(np.asarray(within, dtype), values)
+
+
+class _PureClamping(PureForm):
+    def __init__(self, layout: Layout, mappings: dict[int, tuple[Any, Any] | None]) -> None:
+        self._layout, self._dtypes, self.constants = layout, {}, {}
+        for index, mapping in mappings.items():
+            box = layout.leaves[index]
+            terms = np.stack(np.broadcast_arrays(*(mapping or (1, 0)), box.low, box.high))
+            floats = np.float32 if fits_float32(box) else np.float64
+            self._dtypes[index] = box.dtype.name
+            self.constants[f"floats {index}"] = terms.astype(floats)
+            if box.dtype.kind != "f":
+                self.constants[f"integers {index}"] = terms.astype(np.int64)
+
+    def act(self, call: PureCall) -> None:
+        xp, leaves = call.xp, checked_leaves(self._layout, call.action)
+        for index, dtype in self._dtypes.items():
+            terms, is_whole = call.constants[f"floats {index}"], not dtype.startswith("float")
+            has_floats = xp.isdtype(leaves[index].dtype, "real floating")
+            if is_whole and not has_floats:
+                terms = call.constants[f"integers {index}"]
+            factor, offset, low, high = (terms[row, ...] for row in range(4))
+            values = xp.astype(leaves[index], terms.dtype) * factor + offset
+            values = xp.maximum(xp.minimum(values, high), low)
+            leaves[index] = call.cast(
+                xp.round(values) if is_whole and has_floats else values, dtype
+            )
+        call.action = self._layout.join(leaves)
 
 
 @stock
@@ -134,6 +186,12 @@ class ConvertToNumpy(Stock):
         event.policy_action = action if is_unchanged else _converted(event.policy_action)
         event.action, event.extras = action, _converted(event.extras)
 
+    def to_policy_actions(self, actions: Tree) -> Tree:
+        return actions
+
+    def pure_form(self) -> PureForm:
+        return PureForm()
+
 
 def _converted(tree: Any) -> Any:
     return map_leaves(_as_numpy, tree, branch=is_container)
@@ -157,6 +215,12 @@ class ImmutableActions(Stock):
 
     def on_env_action(self, event: EnvAction) -> None:
         event.action = rebuild(event.action, _read_only, _ReadOnlyDict)
+
+    def to_policy_actions(self, actions: Tree) -> Tree:
+        return actions
+
+    def pure_form(self) -> PureForm:
+        return PureForm()
 
 
 class _ReadOnlyDict(dict[Any, Any]):

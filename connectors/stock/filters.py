@@ -9,12 +9,13 @@ from gymnasium import spaces
 
 from rlbus import kernels
 from rlbus.connectors.errors import ConnectorError, name_row
+from rlbus.connectors.pure.form import PureCall, PureForm
 from rlbus.connectors.registry import stock
 from rlbus.connectors.spaces.derived import check_size
 from rlbus.connectors.spaces.layout import Layout
 from rlbus.connectors.state.statistics import RunningStats
 from rlbus.connectors.state.verdicts import refuse_where
-from rlbus.connectors.stock.base import Stock, checked_keys, chosen_leaves, warn_of_masks
+from rlbus.connectors.stock.choosing import ChoosesLeaves, checked_keys
 from rlbus.events import EnvStep
 from rlbus.kernels import compensated
 from rlbus.kernels.generic import Floats
@@ -29,10 +30,10 @@ _NO_STATISTICS = (
 
 
 @stock
-class MeanStdFilter(Stock):
+class MeanStdFilter(ChoosesLeaves):
     """Updates its statistics with the whole batch, then gives `(obs - mean) / (std + 1e-6)`.
 
-    Each Box leaf is filtered into float32, and categories pass unchanged.
+    Each Box leaf is filtered into float32. Categories and action masks pass unchanged.
 
     Args:
         demean: Whether to subtract the mean.
@@ -40,7 +41,7 @@ class MeanStdFilter(Stock):
         clip: How far from 0 an output may be. `None` is no limit.
         non_finite: With `"raise"`, NaN or infinity is an error that changes nothing. With
             `"skip"`, such a row stays out of the statistics, and those values come out as 0.
-        keys: The only entries of a Dict to filter.
+        keys: The only entries of a Dict to filter. An `action_mask` is filtered only if named here.
 
     Attributes:
         stats: Its statistics, with all filtered leaves side by side.
@@ -50,6 +51,7 @@ class MeanStdFilter(Stock):
     """
 
     binding_settings: ClassVar[tuple[str, ...]] = ("keys",)
+    _fixed_by_setup: ClassVar[tuple[str, ...]] = ("keys",)
     _is_concurrent: ClassVar[bool] = False
     _layout: Layout | None = None
 
@@ -89,19 +91,16 @@ class MeanStdFilter(Stock):
     def setup(self, observation_space: Space, action_space: Space) -> Self:
         super().setup(observation_space, action_space)
         layout = Layout(observation_space, f"{self.name}: obs")
-        limit = math.inf if self.clip is None else self.clip
-        leaves = list(layout.leaves)
+        leaves, limit = list(layout.leaves), self.clip or math.inf
         columns: dict[int, slice] = {}  # all filtered leaves lie side by side in one row
         width = 0
-        for index in chosen_leaves(self.name, layout, self.keys):
-            if isinstance(leaf := leaves[index], spaces.Box):
-                check_size(self.name, leaf.low.size)
-                columns[index] = slice(width, width + leaf.low.size)
-                width += leaf.low.size
-                leaves[index] = spaces.Box(-limit, limit, leaf.shape, np.float32)
-        if self.keys is None:
-            warn_of_masks(layout, list(columns), "normalised")
-        self._layout, self._columns, self._width, self._limit = layout, columns, width, limit
+        for index in self._choose(layout):
+            leaf = leaves[index]
+            check_size(self.name, leaf.low.size)
+            columns[index] = slice(width, width + leaf.low.size)
+            width += leaf.low.size
+            leaves[index] = spaces.Box(-limit, limit, leaf.shape, np.float32)
+        self._layout, self._columns, self._width = layout, columns, width
         self._is_vector = bool(width) and not layout.is_nested and len(leaves[0].shape) == 1
         self.observation_space = layout.join_spaces(leaves)
         return self
@@ -124,6 +123,13 @@ class MeanStdFilter(Stock):
     def statistics_width(self, stats: RunningStats) -> int | None:
         return self._width if stats is self.stats and self._layout is not None else None
 
+    def pure_form(self) -> PureForm:
+        assert self._layout is not None
+        return _PureFilter(self, self._layout, self._columns) if self._width else PureForm()
+
+    def _can_change(self, leaf: Any) -> bool:
+        return isinstance(leaf, spaces.Box)
+
     def _filter(self, rows: Array, event: EnvStep) -> Array:
         if type(rows) is not np.ndarray:
             view = arrays.host_view(rows)
@@ -136,7 +142,7 @@ class MeanStdFilter(Stock):
             moments = self.stats.moments if kernels.in_range(rows) else None
         if moments is None or not moments.samples:
             return self._filter_by_mask(rows, event)
-        return kernels.normalize(moments, rows, self.demean, self.destd, self._limit)
+        return kernels.normalize(moments, rows, self.demean, self.destd, self.clip or math.inf)
 
     def _filter_by_mask(self, rows: Array, event: EnvStep) -> Array:
         """Filter rows that are on a device, or not all finite, with no look at their values."""
@@ -146,7 +152,7 @@ class MeanStdFilter(Stock):
             refuse_where(~usable, lambda row, column: self._refusal(rows, row, column, event))
             kept = kept & xp.all(kept)  # a device reports later, and nothing must have changed
         if event.repeated is not None:
-            kept = kept & arrays.like(~event.repeated, rows)
+            kept = kept & ~arrays.flags_like(event.repeated, rows)
         clean = xp.where(usable, arrays.astype(rows, float), 0.0)
         if arrays.is_tensor(rows):
             if self._training:
@@ -158,7 +164,7 @@ class MeanStdFilter(Stock):
             is_empty = np.asarray(stats.count == 0)
         if not self._training:
             refuse_where(is_empty, lambda: f"{self.name}: {_NO_STATISTICS}")
-        scaled = stats.normalize(clean, self.demean, self.destd, self._limit)
+        scaled = stats.normalize(clean, self.demean, self.destd, self.clip or None)
         return xp.where(usable & ~is_empty, scaled, xp.zeros_like(scaled))
 
     def _refusal(self, rows: Array, row: int, column: int, event: EnvStep) -> str:
@@ -184,6 +190,31 @@ class ConcurrentMeanStdFilter(MeanStdFilter):
     """A `MeanStdFilter` that stays exact when pipelines on several threads hold the one object."""
 
     _is_concurrent: ClassVar[bool] = True
+
+
+class _PureFilter(PureForm):
+    def __init__(self, owner: MeanStdFilter, layout: Layout, columns: dict[int, slice]) -> None:
+        self.statistics = {"stats": owner.stats}
+        self._layout, self._columns = layout, columns
+        self._settings = owner.demean, owner.destd, owner.clip or None
+        self._skips = owner.non_finite == "skip"
+
+    def step(self, call: PureCall) -> None:
+        xp, leaves = call.xp, self._layout.split(call.obs)
+        floats = call.statistics["stats"].mean.high.dtype
+        parts = [
+            xp.reshape(xp.astype(leaves[index], floats), (-1, columns.stop - columns.start))
+            for index, columns in self._columns.items()
+        ]
+        rows = xp.concat(parts, axis=1)
+        call.update("stats", rows, call.repeated)
+        filtered = call.normalize("stats", rows, *self._settings)
+        if self._skips:
+            is_empty = call.statistics["stats"].samples.high == 0
+            filtered = xp.where(xp.isnan(filtered) | is_empty, 0.0, filtered)
+        for index, columns in self._columns.items():
+            leaves[index] = xp.reshape(filtered[:, columns], leaves[index].shape)
+        call.obs = self._layout.join(leaves)
 
 
 def _side_by_side(parts: list[Array]) -> Array:

@@ -9,11 +9,13 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from rlbus.connectors.errors import ConnectorError, name_row
+from rlbus.connectors.pure.batches import checked_leaves
+from rlbus.connectors.pure.form import PureCall, PureForm
 from rlbus.connectors.registry import stock
 from rlbus.connectors.spaces.derived import check_size, unbounded
 from rlbus.connectors.spaces.layout import Layout, bounds
 from rlbus.connectors.state.verdicts import refuse_where
-from rlbus.connectors.stock.base import Stock
+from rlbus.connectors.stock.base import Stock, constant_like
 from rlbus.events import EnvStep
 from rlbus.utils import arrays
 from rlbus.utils.checks import check_flag, check_list
@@ -57,10 +59,10 @@ class Encoder:
         return arrays.where_rows(skipped, arrays.namespace(encoded).zeros_like(encoded), encoded)
 
     def _one_hot(self, index: int, values: Array, event: EnvStep, skipped: Flags | None) -> Array:
-        low, counts = (arrays.like(part, values) for part in self.categories[index])
+        low, counts = (constant_like(part, values) for part in self.categories[index])
         outside = (values < low) | (values - low >= counts)
-        if skipped is not None:
-            outside = outside & arrays.like(~skipped[:, None], values)
+        if skipped is not None and skipped.any():
+            outside = outside & ~arrays.flags_like(skipped, values)[:, None]
 
         def explain(row: int, entry: int) -> str:
             space = self.layout.leaves[index]
@@ -71,8 +73,34 @@ class Encoder:
             )
 
         refuse_where(outside, explain)
-        entries, codes = (arrays.like(part, values) for part in self.columns[index])
+        entries, codes = (constant_like(part, values) for part in self.columns[index])
         return arrays.namespace(values).take(values, entries, axis=1) == codes
+
+
+class PureEncoder:
+    """An `Encoder` for a pure form, which declares its `constants`.
+
+    A category that is out of range cannot be refused there, so its columns are NaN.
+    """
+
+    def __init__(self, encoder: Encoder, name: str) -> None:
+        self._layout, self._name = encoder.layout, name
+        self.constants: dict[str, NDArray[Any]] = {}
+        for index, (entries, codes) in encoder.columns.items():
+            low, counts = (part[entries] for part in encoder.categories[index])
+            self.constants[f"{name} {index}"] = np.stack([entries, codes, low, low + counts - 1])
+
+    def __call__(self, call: PureCall, batch: Tree) -> Array:
+        xp, parts = call.xp, []
+        for index, leaf in enumerate(checked_leaves(self._layout, batch)):
+            values = xp.reshape(leaf, (leaf.shape[0], math.prod(leaf.shape[1:])))
+            if (table := call.constants.get(f"{self._name} {index}")) is not None:
+                entries, codes, low, high = (table[row, :] for row in range(4))
+                values = xp.take(call.cast(values, "int64"), entries, axis=1)
+                is_known = (values >= low) & (values <= high)
+                values = xp.where(is_known, call.cast(values == codes, "float32"), math.nan)
+            parts.append(call.cast(values, "float32"))
+        return xp.concat(parts, axis=1)
 
 
 @stock
@@ -90,6 +118,7 @@ class Flatten(Stock):
     """
 
     binding_settings: ClassVar[tuple[str, ...]] = ("per_key", "drop", "keep_arrays")
+    _fixed_by_setup: ClassVar[tuple[str, ...]] = binding_settings
 
     def __init__(
         self, per_key: bool = False, drop: Sequence[Any] = (), keep_arrays: bool = False
@@ -129,3 +158,31 @@ class Flatten(Stock):
         elif not self._passes:
             kept = {key: obs[key] for key in self._kept} if self.drop else obs
             event.obs = self._encoder(kept, event)
+
+    def pure_form(self) -> PureForm:
+        if self.per_key:
+            return _PureFlattenEach(self._encoders)
+        if self._passes:
+            return PureForm()
+        return _PureFlatten(self._encoder, self._kept if self.drop else None)
+
+
+class _PureFlatten(PureForm):
+    def __init__(self, encoder: Encoder, kept: list[Any] | None) -> None:
+        self._encode, self._kept = PureEncoder(encoder, "obs"), kept
+        self.constants = self._encode.constants
+
+    def step(self, call: PureCall) -> None:
+        obs = call.obs if self._kept is None else {key: call.obs[key] for key in self._kept}
+        call.obs = self._encode(call, obs)
+
+
+class _PureFlattenEach(PureForm):
+    def __init__(self, encoders: dict[Any, Encoder]) -> None:
+        self._encoders = {key: PureEncoder(one, repr(key)) for key, one in encoders.items()}
+        self.constants = {
+            name: table for one in self._encoders.values() for name, table in one.constants.items()
+        }
+
+    def step(self, call: PureCall) -> None:
+        call.obs = {key: encode(call, call.obs[key]) for key, encode in self._encoders.items()}

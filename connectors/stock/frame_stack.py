@@ -3,19 +3,23 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal, Self
 
+import numpy as np
+
 from rlbus.connectors.errors import ConnectorError
+from rlbus.connectors.pure.form import PureCall, PureForm
+from rlbus.connectors.pure.window import Window, memory_of
 from rlbus.connectors.registry import stock
 from rlbus.connectors.spaces.derived import repeated, with_zero
 from rlbus.connectors.spaces.layout import Layout
 from rlbus.connectors.state.history import History
-from rlbus.connectors.stock.base import Stock, checked_keys, chosen_leaves, warn_of_masks
+from rlbus.connectors.stock.choosing import ChoosesLeaves, checked_keys
 from rlbus.events import EnvStep
 from rlbus.utils.checks import check_choice, check_count, check_flag
-from rlbus.utils.types import Space
+from rlbus.utils.types import Space, Tree
 
 
 @stock
-class FrameStack(Stock):
+class FrameStack(ChoosesLeaves):
     """Joins the last `num_frames` observations on one of their axes, oldest first.
 
     `(84, 84, 1)` gives `(84, 84, 4)`, and `(17,)` gives `(68,)`.
@@ -25,15 +29,14 @@ class FrameStack(Stock):
         axis: The axis of an observation on which to join them.
         new_axis: Whether they go on a new first axis, as scalars always do.
         pad: What stands before an episode's start: `"zeros"`, or its `"first"` frame.
-        keys: The only entries of a Dict to stack.
+        keys: The only entries of a Dict to stack. An `action_mask` is stacked only if named here.
 
     Raises:
         ConnectorError: A setting is not valid, or does not fit the observations.
     """
 
     binding_settings: ClassVar[tuple[str, ...]] = ("num_frames", "axis", "new_axis", "keys")
-    keys: list[Any] | None = None
-    """As given."""
+    _fixed_by_setup: ClassVar[tuple[str, ...]] = (*binding_settings, "pad")
 
     def __init__(
         self,
@@ -58,7 +61,7 @@ class FrameStack(Stock):
     def setup(self, observation_space: Space, action_space: Space) -> Self:
         super().setup(observation_space, action_space)
         layout = Layout(observation_space, f"{self.name}: obs")
-        chosen = chosen_leaves(self.name, layout, self.keys)
+        chosen = self._choose(layout)
         leaves = list(layout.require_arrays(chosen).leaves)
         for index in chosen:
             leaf = leaves[index]
@@ -73,19 +76,13 @@ class FrameStack(Stock):
             frame = with_zero(leaf) if self.pad == "zeros" and self.num_frames > 1 else leaf
             leaves[index] = repeated(self.name, frame, self.num_frames, axis)
         self.observation_space = layout.join_spaces(leaves)
-        if self.keys is not None:
-            entries: Any = observation_space
-            blank = {
-                key: Layout(entries[key], layout.what).zeros()
-                for key in entries
-                if key in self.keys
-            }
-        else:
-            blank = layout.zeros()
-            if self.num_frames > 1 or self.new_axis:
-                warn_of_masks(layout, chosen, "stacked")
+        # An empty dict has no leaves, so the history holds nothing in its place.
+        blanks: list[Tree] = [
+            np.zeros(leaf.shape, leaf.dtype) if index in chosen else {}
+            for index, leaf in enumerate(layout.leaves)
+        ]
         self.frames = History(
-            blank,
+            layout.join(blanks),
             self.num_frames,
             axis=None if self.new_axis else self.axis,
             repeat_first=self.pad == "first",
@@ -94,5 +91,37 @@ class FrameStack(Stock):
         return self
 
     def on_env_step(self, event: EnvStep) -> None:
-        windows = self.frames.push(event.obs, event)
-        event.obs = windows if self.keys is None else {**event.obs, **windows}
+        event.obs = _replaced(event.obs, self.frames.push(event.obs, event))
+
+    def pure_form(self) -> PureForm:
+        assert self.input_spaces is not None
+        layout = Layout(self.input_spaces[0], f"{self.name}: obs")
+        axis, repeats = None if self.new_axis else self.axis, self.pad == "first"
+        windows = {
+            index: Window(f"obs {index}", layout.leaves[index], self.num_frames, axis, repeats)
+            for index in self._choose(layout)
+        }
+        return _PureStack(layout, windows)
+
+
+class _PureStack(PureForm):
+    def __init__(self, layout: Layout, windows: dict[int, Window]) -> None:
+        self.memory = memory_of(windows.values())
+        self._layout, self._windows = layout, windows
+
+    def step(self, call: PureCall) -> None:
+        leaves = self._layout.split(call.obs)
+        for index, window in self._windows.items():
+            leaves[index] = window.push(call, leaves[index])
+        call.obs = self._layout.join(leaves)
+
+
+def _replaced(obs: Tree, windows: Tree) -> Tree:
+    """Return the observations with their windows in place of the leaves that have one."""
+    if isinstance(windows, dict):
+        if not windows:
+            return obs
+        return {**obs, **{key: _replaced(obs[key], part) for key, part in windows.items()}}
+    if isinstance(windows, tuple):
+        return tuple(map(_replaced, obs, windows))
+    return windows

@@ -6,12 +6,14 @@ import numpy as np
 from gymnasium import spaces
 
 from rlbus.connectors.errors import ConnectorError
+from rlbus.connectors.pure.form import PureCall, PureForm
+from rlbus.connectors.pure.window import Window, memory_of
 from rlbus.connectors.registry import stock
 from rlbus.connectors.spaces.derived import repeated, unbounded
 from rlbus.connectors.state.history import History
 from rlbus.connectors.stock.action_memory import RemembersActions
-from rlbus.connectors.stock.base import beside_obs
-from rlbus.connectors.stock.flatten import Encoder
+from rlbus.connectors.stock.base import shown_rewards
+from rlbus.connectors.stock.flatten import Encoder, PureEncoder
 from rlbus.events import EnvStep
 from rlbus.utils.checks import check_count
 from rlbus.utils.types import Space
@@ -32,6 +34,7 @@ class PrevActionsPrevRewards(RemembersActions):
     """
 
     binding_settings: ClassVar[tuple[str, ...]] = ("n_prev_actions", "n_prev_rewards")
+    _fixed_by_setup: ClassVar[tuple[str, ...]] = binding_settings
 
     def __init__(self, n_prev_actions: int = 1, n_prev_rewards: int = 1) -> None:
         self.n_prev_actions = check_count(
@@ -72,6 +75,32 @@ class PrevActionsPrevRewards(RemembersActions):
             parts["prev_n_actions"] = self.actions.push(encoded, event)
             self._forget_actions(action, event)
         if self.n_prev_rewards:
-            rewards = beside_obs(self.name, np.where(event.first, 0, event.reward), event)
+            rewards = shown_rewards(event)
             parts["prev_n_rewards"] = self.rewards.push(rewards, event)
         event.obs = parts
+
+    def pure_form(self) -> PureForm:
+        return _PurePrevious(self, self._encode if self.n_prev_actions else None)
+
+
+class _PurePrevious(PureForm):
+    def __init__(self, owner: PrevActionsPrevRewards, encoder: Encoder | None) -> None:
+        self._encode, self._windows, chosen = None, {}, {}
+        if encoder is not None:
+            self._encode = PureEncoder(encoder, "action")
+            self.constants = self._encode.constants
+            chosen["chosen"] = row = unbounded((encoder.width,))
+            self._windows["actions"] = Window("actions", row, owner.n_prev_actions)
+        if owner.n_prev_rewards:
+            self._windows["rewards"] = Window("rewards", unbounded(()), owner.n_prev_rewards)
+        self.memory = {**chosen, **memory_of(self._windows.values())}
+
+    def act(self, call: PureCall) -> None:
+        if self._encode is not None:
+            call.memory["chosen"] = self._encode(call, call.policy_action)
+
+    def step(self, call: PureCall) -> None:
+        call.obs = {"obs": call.obs}
+        for column, window in self._windows.items():
+            newest = call.memory["chosen"] if column == "actions" else call.reward
+            call.obs[f"prev_n_{column}"] = window.push(call, newest)

@@ -7,7 +7,9 @@ import numpy as np
 
 from rlbus import kernels
 from rlbus.connectors.errors import ConnectorError, name_row
+from rlbus.connectors.pure.form import PureCall, PureForm
 from rlbus.connectors.registry import stock
+from rlbus.connectors.spaces.derived import unbounded
 from rlbus.connectors.state.history import History
 from rlbus.connectors.state.statistics import RunningStats
 from rlbus.connectors.stock.base import Stock
@@ -52,6 +54,23 @@ class ClipReward(Stock):
         elif self.limit is not None:
             event.reward = np.maximum(np.minimum(_as_floats(event), self.limit), -self.limit)
 
+    def pure_form(self) -> PureForm:
+        return _PureClip(self)
+
+
+class _PureClip(PureForm):
+    changes_only_rewards = True
+
+    def __init__(self, owner: ClipReward) -> None:
+        self._sign, self._limit = owner.sign, owner.limit
+
+    def step(self, call: PureCall) -> None:
+        xp, reward = call.xp, call.reward
+        if self._sign:
+            call.reward = xp.where(reward > 0, 1.0, xp.where(reward < 0, -1.0, reward))
+        else:
+            call.reward = call.clip(reward, self._limit)
+
 
 @stock
 class NormalizeReward(Stock):
@@ -72,6 +91,7 @@ class NormalizeReward(Stock):
     """
 
     binding_settings: ClassVar[tuple[str, ...]] = ("gamma",)
+    learns_from_rewards: ClassVar[bool] = True
     needs_spaces: ClassVar[bool] = False
 
     def __init__(self, gamma: float = 0.99, clip: float | None = 10.0) -> None:
@@ -125,3 +145,22 @@ class NormalizeReward(Stock):
 
     def statistics_width(self, stats: RunningStats) -> int | None:
         return 1 if stats is self.stats else None
+
+    def pure_form(self) -> PureForm:
+        return _PureScale(self)
+
+
+class _PureScale(PureForm):
+    changes_only_rewards = True
+
+    def __init__(self, owner: NormalizeReward) -> None:
+        self.statistics = {"stats": owner.stats}
+        self.memory = {"returns": unbounded(())} if owner.training else {}
+        self._gamma, self._clip = owner.gamma, owner.clip or None
+
+    def step(self, call: PureCall) -> None:
+        if call.training:
+            returns = call.memory["returns"] = call.memory["returns"] * self._gamma + call.reward
+            call.update("stats", returns[:, None], call.first)
+        scaled = call.normalize("stats", call.reward[:, None], demean=False, clip=self._clip)
+        call.reward = scaled[:, 0]

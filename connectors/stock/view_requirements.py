@@ -3,6 +3,7 @@
 import numbers
 import re
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,12 +11,15 @@ from attrs import field, frozen
 from gymnasium import spaces
 
 from rlbus.connectors.errors import ConnectorError
+from rlbus.connectors.pure.batches import Fitter
+from rlbus.connectors.pure.form import PureCall, PureForm
+from rlbus.connectors.pure.window import Window, memory_of
 from rlbus.connectors.registry import stock
 from rlbus.connectors.spaces.derived import check_size, repeated, unbounded, with_zero
 from rlbus.connectors.spaces.layout import Layout
 from rlbus.connectors.state.history import History
 from rlbus.connectors.stock.action_memory import RemembersActions
-from rlbus.connectors.stock.base import beside_obs
+from rlbus.connectors.stock.base import constant_like, shown_rewards
 from rlbus.events import EnvStep
 from rlbus.utils import arrays
 from rlbus.utils.trees import map_leaves
@@ -81,6 +85,7 @@ class Views(RemembersActions):
     """
 
     binding_settings: ClassVar[tuple[str, ...]] = ("columns",)
+    _fixed_by_setup: ClassVar[tuple[str, ...]] = ("views",)
 
     def __init__(self, views: Mapping[str, ViewRequirement | Mapping[str, Any]]) -> None:
         if not isinstance(views, Mapping) or not views:
@@ -149,18 +154,68 @@ class Views(RemembersActions):
     def on_env_step(self, event: EnvStep) -> None:
         values = {"obs": event.obs}
         if "rewards" in self._depths:
-            values["rewards"] = beside_obs(self.name, np.where(event.first, 0, event.reward), event)
+            values["rewards"] = shown_rewards(event)
         if "actions" in self._depths:
             values["actions"] = self._last_actions(event)
             self._forget_actions(values["actions"], event)
         windows = {col: getattr(self, col).push(values[col], event) for col in self._depths}
         event.obs = {name: _pick(windows[col], at) for name, (col, at) in self._picks.items()}
 
+    def pure_form(self) -> PureForm:
+        assert self.input_spaces is not None
+        layouts = {
+            "obs": Layout(self.input_spaces[0], f"{self.name}: obs"),
+            "rewards": Layout(unbounded(()), f"{self.name}: rewards"),
+        }
+        if "actions" in self._depths:
+            layouts["actions"] = self._actions
+        return _PureViews(self, self._depths, layouts)
+
+
+class _PureViews(PureForm):
+    def __init__(self, owner: Views, depths: dict[str, int], layouts: dict[str, Layout]) -> None:
+        self._views, self._layouts = owner.columns, layouts
+        self._windows = {
+            column: [
+                Window(f"{column} {index}", leaf, depth, repeat_first=column == "obs")
+                for index, leaf in enumerate(layouts[column].leaves)
+            ]
+            for column, depth in depths.items()
+        }
+        self._fit, self._chosen = None, {}
+        if "actions" in depths:
+            self._fit = Fitter(layouts["actions"])
+            self._chosen = {f"chosen {i}": leaf for i, leaf in enumerate(layouts["actions"].leaves)}
+        self.memory = {**self._chosen, **memory_of(chain(*self._windows.values()))}
+
+    def act(self, call: PureCall) -> None:
+        if self._fit is not None:
+            call.memory.update(zip(self._chosen, self._fit(call, call.policy_action), strict=True))
+
+    def step(self, call: PureCall) -> None:
+        newest = {
+            "obs": self._layouts["obs"].split(call.obs),
+            "actions": [call.memory[name] for name in self._chosen],
+            "rewards": [call.reward],
+        }
+        pushed = {
+            column: [
+                one.push(call, leaf) for one, leaf in zip(windows, newest[column], strict=True)
+            ]
+            for column, windows in self._windows.items()
+        }
+        call.obs = {}
+        for name, (column, offsets) in self._views.items():
+            places = [offset - _NEWEST[column] - 1 for offset in offsets]
+            picks = [[window[:, place, ...] for place in places] for window in pushed[column]]
+            leaves = [call.xp.stack(one, axis=1) if len(places) > 1 else one[0] for one in picks]
+            call.obs[name] = self._layouts[column].join(leaves)
+
 
 def _pick(window: Any, places: Any) -> Any:
     def pick(leaf: Any) -> Any:
         if np.ndim(places):
-            places_beside = arrays.like(places % leaf.shape[1], leaf)
+            places_beside = constant_like(places % leaf.shape[1], leaf)
             return arrays.namespace(leaf).take(leaf, places_beside, axis=1)
         return arrays.copy(leaf[:, int(places), ...])
 

@@ -1,26 +1,23 @@
 """The bus: subscribing, emitting, and the run that the handlers take part in."""
 
-import secrets
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn, Self, TypeVar, Unpack
+from typing import Any, NoReturn, Self, TypeVar, Unpack, get_args
+
+from blinker import Signal
 
 from rlbus.events.bus.clock import Clock, Every
 from rlbus.events.bus.errors import HeldErrors, error_text
 from rlbus.events.bus.failures import Failures
-from rlbus.events.bus.hooks import (
-    HandlerGroup,
-    StreamHandler,
-    check_callable,
-    check_handler,
-    hooks_of,
-    name_of,
-)
+from rlbus.events.bus.forms import Forms
+from rlbus.events.bus.hooks import HandlerGroup, StreamHandler, check_handler, hooks_of
 from rlbus.events.bus.profile import Profile, Timer
 from rlbus.events.bus.protocols import Ranks
 from rlbus.events.bus.roster import Roster
 from rlbus.events.bus.routing import Route, Router
+from rlbus.events.bus.run import Run
+from rlbus.events.bus.scope import Scope, by_class
 from rlbus.events.bus.signal import EventSignal
 from rlbus.events.bus.subscription import (
     Entry,
@@ -31,7 +28,18 @@ from rlbus.events.bus.subscription import (
     Subscription,
 )
 from rlbus.events.types.base import Event, check_event, check_event_class
-from rlbus.events.types.run import AlgorithmEnd, AlgorithmInit, HandlerFailed
+from rlbus.events.types.run import (
+    AlgorithmEnd,
+    AlgorithmInit,
+    HandlerFailed,
+    Status,
+    Stop,
+    StopKind,
+    TrainResult,
+)
+from rlbus.events.types.step import EnvStep
+from rlbus.utils.callables import check_callable, name_of
+from rlbus.utils.checks import check_choice
 
 E = TypeVar("E", bound=Event)
 R = TypeVar("R")
@@ -53,26 +61,26 @@ class Bus:
     Attributes:
         clock: The run's counts of steps, episodes and results.
         closed: Whether `close` has been called.
-        run_name: The name of the run under way, or `None` outside `bus.run`.
-        stop_reason: The first reason given to `request_stop`, or `None`.
-        resumed: Whether `run_id` was set from outside, as by a restore.
-        rank: This process's rank: 0, unless `Distributed` sets it. Only rank 0 writes files.
+        current_run: The run under way, or else the last or the coming one.
         ranks: What `Distributed` offers the other handlers, or `None` without it.
+        added: A `blinker.Signal` that is sent each object as it is added. Raising refuses it.
+        closing: One that is sent the bus as it begins to close, while all is still in place.
     """
 
     def __init__(self) -> None:
         self.clock = Clock()
         self.closed = False
-        self.run_name: str | None = None
-        self.stop_reason: str | None = None
-        self.resumed = False
-        self.rank = 0
+        self.current_run = Run()
         self.ranks: Ranks | None = None
-        self._run_id, self._id_is_used = secrets.token_hex(8), False
+        self.added, self.closing = Signal(), Signal()
         self._after_run: BaseException | None = None
         self._lock = threading.RLock()
-        self._router = Router(self.clock, self._lock)
-        self._routes, self._audiences = self._router.routes, self._router.audiences
+        ticks: dict[type[Event], Entry] = {
+            EnvStep: Entry(self.clock.count_step, "clock", Options()),
+            TrainResult: Entry(self.clock.count_result, "clock", Options()),
+        }
+        self._router = Router(self._lock, ticks, Forms(self.hears, self._tell).entries)
+        self._routes = self._router.routes
         self._roster = Roster(self, self._lock)
         self._failures = Failures(self._report)
 
@@ -97,11 +105,13 @@ class Bus:
             event_class: The class to hear, such as `EpisodeEnd`, or a family's base class.
             fn: A function of one event. It is held strongly, and what it returns is ignored. A
                 callable object with an `attach` method is also attached and closed, as by `add`.
+                A method has its object's `reads_steps`.
             priority: Higher runs first, and ties run in the order of subscribing. It is a number,
                 or a dict of numbers by event class.
             source: The one source to hear. `None` hears them all.
             when: A function that says whether an event passes.
-            every: `N` passes the Nth event, the 2Nth and so on. An `Every` goes by the clock.
+            every: `N` passes the Nth event, the 2Nth and so on. An `Every` goes by the clock, as
+                does `N` on `TrainResult` with no `when`, so a resume changes nothing.
             once: Whether to cancel the subscription at the first event that passes.
             exclude: The subclasses not to hear.
             on_error: If `fn` raises, `"raise"` propagates the error, `"log"` logs it and goes on,
@@ -117,12 +127,16 @@ class Bus:
         check_callable(fn, None)
         if isinstance(fn, StreamHandler):
             raise TypeError(f"{type(fn).__name__} must hear every step: pass it to bus.add")
-        options = Options(priority, source, when, every, once, exclude, on_error, name)
+        scope = Scope(reads_steps=getattr(getattr(fn, "__self__", fn), "reads_steps", True))
+        options = Options(priority, source, when, every, once, exclude, on_error, name, scope)
         self._check_open()
         subscription = Subscription(name or name_of(fn))
-        if hasattr(type(fn), "attach"):
-            self._roster.attach(fn, options, subscription)
-        self._hold(event_class, Entry(fn, subscription.name, options), subscription)
+        with _cancelled_on_error(subscription):
+            if is_object := hasattr(type(fn), "attach"):
+                self._roster.attach(fn, options, subscription)
+            self._hold(event_class, Entry(fn, subscription.name, options), subscription)
+            if is_object:
+                self.added.send(fn)
         return subscription
 
     def on(
@@ -142,13 +156,15 @@ class Bus:
 
         Args:
             handler: An object with hooks, or a `HandlerGroup`. It may have any part of the
-                `Handler` and `Stateful` protocols.
+                `Handler` and `Stateful` protocols, and declare its scope in `hears_source`,
+                `hears_relayed` and `rank_zero_only`. With `reads_steps = False` it says that it
+                reads only the totals of episodes, so their old rewards are not kept for it.
             **options: As for `subscribe`. `priority` and `exclude` default to the object's
                 attributes of those names, and `every` and `once` count for each method apart.
 
         Raises:
             TypeError: A hook is misspelt or cannot take one event, the object has nothing to
-                call, or a `StreamHandler` is given a filter. Nothing is added.
+                call, or it is given one of its `refuses_filters`. Nothing is added.
             ValueError: The object would hear an event twice.
             RuntimeError: The bus is closed.
         """
@@ -158,12 +174,9 @@ class Bus:
             check_handler(member)
             Options.of(member, options)
         subscription = Subscription(options.get("name") or type(handler).__name__)
-        try:
+        with _cancelled_on_error(subscription):
             for member in members:
                 self._add_one(member, options, subscription)
-        except BaseException:
-            subscription.cancel()
-            raise
         return subscription
 
     def emit(self, event: E) -> E:
@@ -178,9 +191,12 @@ class Bus:
         try:
             route = self._routes[type(event)][event.source]
         except (KeyError, AttributeError):
-            route = self._route_of(event)
+            self._check(event)
+            route = self._router.route(type(event), event.source)
+        if event.runner is not None:  # whoever relays it advances the clock
+            return self.relay(event)
         failures = self._failures.count
-        for entry in route:
+        for entry in route:  # as `_call` does, which would cost each emit a call
             call = entry.call
             try:
                 call(event)
@@ -190,35 +206,23 @@ class Bus:
 
     def relay(self, event: E) -> E:
         """As `emit`, for an event that has been counted already: the clock does not tick."""
-        route, failures = self._route_of(event), self._failures.count
-        for entry in route:
-            try:
-                if entry not in self._router.ticks.values():
-                    entry.call(event)
-            except BaseException as error:
-                self._failures.handle(error, entry, event, route, failures)
+        self._check(event)
+        is_relayed = event.runner is not None
+        self._call(self._router.uncounted[type(event), event.source, is_relayed], event)
         return event
 
-    def hears(self, event_class: type[Event], source: str = "train") -> bool:
-        """Tell whether any handler is subscribed to such an event, its filters aside."""
-        return self.count_handlers(event_class, source) > 0
+    def hears(self, event_class: type[Event], source: str = "train", relayed: bool = False) -> bool:
+        """Tell whether any handler would hear such an event, its `when` and `every` aside."""
+        return bool(self._router.audiences[event_class, source, relayed])
 
     def count_handlers(self, event_class: type[Event], source: str = "train") -> int:
-        """Return how many handlers are subscribed to such an event, their filters aside."""
-        try:
-            return self._audiences[event_class][source].size
-        except KeyError:
-            return self._router.audience(event_class, source).size
+        """Return how many handlers would hear such an event, their `when` and `every` aside."""
+        return len(self._router.audiences[event_class, source, False])
 
-    def needs(self, event_class: type[Event], source: str = "train") -> bool:
-        """As `hears`, leaving out the handlers that `EpisodesEnded` serves as well, as `Metrics`.
-
-        Ask this in place of `hears` only if you emit `EpisodesEnded`.
-        """
-        try:
-            return self._audiences[event_class][source].needs
-        except KeyError:
-            return self._router.audience(event_class, source).needs
+    def reads_steps(self, event_class: type[Event], source: str = "train") -> bool:
+        """Tell whether a handler of such an event reads more of an episode than its totals."""
+        audience = self._router.audiences[event_class, source, False]
+        return any(by_class(one.options.scope.reads_steps, event_class, True) for one in audience)
 
     @property
     def handlers(self) -> tuple[Any, ...]:
@@ -255,28 +259,60 @@ class Bus:
                 router.forget()
 
     @property
+    def rank(self) -> int:
+        """This process's rank: 0, unless `Distributed` sets it. Only rank 0 writes files."""
+        return self._router.rank
+
+    @rank.setter
+    def rank(self, rank: int) -> None:
+        with self._lock:
+            self._router.rank = rank
+            self._router.forget()
+
+    @property
+    def run_name(self) -> str | None:
+        """The name of the run under way, or `None` outside `bus.run`."""
+        return self.current_run.name
+
+    @property
     def run_id(self) -> str:
-        """The run's identity. A restore sets it, and otherwise each `bus.run` has its own."""
-        return self._run_id
+        """The run's identity. Setting it resumes that run; otherwise each `bus.run` has its own."""
+        return self.current_run.id
 
     @run_id.setter
     def run_id(self, run_id: str) -> None:
-        self._run_id, self._id_is_used, self.resumed = run_id, False, True
+        self.current_run.resume(run_id)
+
+    @property
+    def resumed(self) -> bool:
+        """Whether the run continues another, as after a restore."""
+        return self.current_run.resumed
 
     @property
     def stop_requested(self) -> bool:
         """Whether `request_stop` has been called since the run began. Your loop reads this."""
-        return self.stop_reason is not None
+        return bool(self.current_run.stops)
 
-    def request_stop(self, reason: str = "stop requested") -> None:
-        """Ask the loop to stop. The first reason is kept. Safe in a signal handler.
+    @property
+    def stop_reason(self) -> str | None:
+        """The first reason given to `request_stop`, or `None`. `current_run.stops` has them all."""
+        return next((stop.reason for stop in self.current_run.stops), None)
+
+    def request_stop(self, reason: str = "stop requested", kind: StopKind = "user") -> None:
+        """Ask the loop to stop. Every request is kept. Safe in a signal handler.
 
         Under `Distributed` the request takes effect at the next result, on all ranks at once.
+
+        Args:
+            reason: Words for people.
+            kind: `"limit"`, `"signal"`, `"nan"`, `"pruned"` or `"user"`. After `"nan"`, checkpoints
+                are marked as broken, and comparisons count the run as diverged.
         """
-        if self.ranks is not None:
-            self.ranks.defer_stop(str(reason))
-        elif self.stop_reason is None:
-            self.stop_reason = str(reason)
+        stop = Stop(check_choice("kind", kind, get_args(StopKind)), str(reason))
+        if self.ranks is None:
+            self.current_run.add_stop(stop)
+        else:
+            self.ranks.defer_stop(stop)
 
     def raise_after_run(self, error: BaseException) -> None:
         """Have `bus.run` raise this after `AlgorithmEnd`, unless the run raises by itself."""
@@ -286,7 +322,7 @@ class Bus:
     def run(self, name: str, config: object = None) -> Iterator[Self]:
         """Emit `AlgorithmInit`, run the block, and emit `AlgorithmEnd` however it ends.
 
-        A new run clears the stop request, and not the clock.
+        A new run clears the stop requests, and not the clock.
 
         Args:
             name: What traces and reports call the run.
@@ -299,9 +335,9 @@ class Bus:
             self._check_open()
             if self.run_name is not None:
                 raise RuntimeError(f"run {self.run_name!r} is under way; runs do not nest")
-            self.run_name, self.stop_reason, self._after_run = str(name), None, None
-            if self._id_is_used:
-                self._run_id, self.resumed = secrets.token_hex(8), False
+            run = self.current_run = Run() if self.current_run.is_over else self.current_run
+            run.take_stops()
+            run.name, self._after_run = str(name), None
         errors = HeldErrors()
         try:
             with errors:
@@ -309,7 +345,7 @@ class Bus:
                 yield self
             errors.call(self.emit, self._end_by(errors.first))
         finally:
-            self.run_name, self._id_is_used = None, True
+            run.name, run.is_over = None, True
         errors.raise_first()
         if self._after_run is not None:
             raise self._after_run
@@ -317,6 +353,8 @@ class Bus:
     def close(self) -> None:
         """Close the added handlers, all of them even if one raises. Then the bus emits no more."""
         errors = HeldErrors()
+        if not self.closed:
+            errors.call(self.closing.send, self)
         self._roster.close(errors)
         with self._lock:
             self.closed = True
@@ -340,24 +378,35 @@ class Bus:
         if self.closed:
             raise RuntimeError("the bus is closed")
 
-    def _route_of(self, event: Event) -> Route:
+    def _check(self, event: Event) -> None:
         check_event(event)
-        with self._lock:
-            self._check_open()
-            return self._router.route(type(event), event.source)
+        self._check_open()
+
+    def _call(self, route: Route, event: Event) -> None:
+        failures = self._failures.count
+        for entry in route:
+            try:
+                entry.call(event)
+            except BaseException as error:
+                self._failures.handle(error, entry, event, route, failures)
+
+    def _tell(self, event: Event) -> None:
+        """Call the handlers alone."""
+        is_relayed = event.runner is not None
+        self._call(self._router.audiences[type(event), event.source, is_relayed], event)
 
     def _report(self, failed: HandlerFailed) -> None:
         if not self.closed:
             self.emit(failed)
 
     def _end_by(self, error: BaseException | None) -> AlgorithmEnd:
+        stops = self.current_run.stops
         if error is None:
-            reason = self.stop_reason
-            return AlgorithmEnd(status="completed" if reason is None else "stopped", reason=reason)
+            status: Status = "stopped" if stops else "completed"
+            return AlgorithmEnd(status=status, reason=self.stop_reason, stops=stops)
         failed = isinstance(error, Exception) or (isinstance(error, SystemExit) and error.code)
-        return AlgorithmEnd(
-            status="failed" if failed else "interrupted", reason=error_text(error), error=error
-        )
+        status = "failed" if failed else "interrupted"
+        return AlgorithmEnd(status=status, reason=error_text(error), error=error, stops=stops)
 
     def _add_one(self, handler: object, given: OptionArguments, subscription: Subscription) -> None:
         options = Options.of(handler, given)
@@ -371,7 +420,17 @@ class Bus:
             name = f"{type(handler).__name__}.{hook}" if hook.startswith("on_") else name_of(method)
             entry = Entry(method, options.name or name, options, always=is_stream)
             self._hold(cls, entry, subscription)
+        self.added.send(handler)
 
     def _hold(self, cls: type[Event], entry: Entry, subscription: Subscription) -> None:
-        entry.join(subscription, self.clock)
+        entry.join(subscription, cls, self.clock)
         self._router.signal(cls).hold(entry)
+
+
+@contextmanager
+def _cancelled_on_error(subscription: Subscription) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        subscription.cancel()
+        raise

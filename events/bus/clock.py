@@ -8,7 +8,6 @@ from typing import Any
 from attrs import asdict, frozen
 
 from rlbus import kernels
-from rlbus.events.bus.hooks import local_only
 from rlbus.events.types.run import TrainResult
 from rlbus.events.types.step import EnvStep
 from rlbus.utils.checks import as_number, check_number
@@ -35,6 +34,7 @@ class Clock:
         episodes: Episodes that terminated or were truncated, or whole multi-agent games.
         iterations: `TrainResult` events.
         restored: The counts that were last loaded, in a new dict for each load, or `None`.
+        has_environment: Whether a `"train"` environment has been on the bus, so steps may come.
     """
 
     def __init__(self) -> None:
@@ -46,6 +46,7 @@ class Clock:
         self._zero = time.monotonic()
         self._held_seconds: float | None = None
         self.restored: dict[str, float] | None = None
+        self.has_environment = False
 
     @property
     def seconds(self) -> float:
@@ -70,8 +71,6 @@ class Clock:
 
     def count_step(self, event: EnvStep) -> None:
         """Count a step. `bus.emit` does so before any handler runs."""
-        if event.runner is not None:  # whoever relays it advances the clock
-            return
         rows, ended = kernels.count_transitions(event.terminated, event.truncated, event.first)
         steps = rows
         if event.agent_ids is not None:
@@ -81,11 +80,22 @@ class Clock:
             self.agent_steps += rows
             self.episodes += ended
 
-    @local_only
     def count_result(self, event: TrainResult) -> None:
         """Count a result. `bus.emit` does so before any handler runs."""
         with self._lock:
             self.iterations += 1
+
+    def require_steps(self, rule: str, *, is_late: bool = False) -> None:
+        """Raise `RuntimeError` for a rule on steps or episodes, in a loop that counts neither.
+
+        One result may come before the first step, unless the caller knows that it `is_late`.
+        """
+        is_counting = self.steps or self.episodes or self.has_environment
+        if not is_counting and (is_late or self.iterations > 1):
+            raise RuntimeError(
+                f"{rule} can never fire, since the clock counts no steps; wrap the environment "
+                "first, or call bus.clock.advance(steps=..., episodes=...)"
+            )
 
     def hold(self, seconds: float | None) -> None:
         """Hold `seconds` at a recorded value, as a replay does. `None` lets time run on from it."""
@@ -129,7 +139,8 @@ class Every:
         seconds: The period in `clock.seconds`.
 
     Raises:
-        ValueError: There is not exactly one unit, or it is not a positive number.
+        TypeError: The period is not a number.
+        ValueError: There is not exactly one unit, or its period is not positive.
     """
 
     steps: int | None = None

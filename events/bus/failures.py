@@ -8,7 +8,10 @@ from rlbus.events.bus.errors import HeldErrors, log_error
 from rlbus.events.bus.routing import Route
 from rlbus.events.bus.subscription import Entry
 from rlbus.events.types.base import Event
+from rlbus.events.types.endings import EpisodesAborted, EpisodesEnded
 from rlbus.events.types.run import AlgorithmEnd, HandlerFailed
+
+_HEARD_BY_ALL = (AlgorithmEnd, EpisodesEnded, EpisodesAborted)
 
 
 class _Note(str):
@@ -41,7 +44,7 @@ class Failures:
             return
         held = HeldErrors(error)
         for later in route[route.index(entry) + 1 :]:
-            if later.always or isinstance(event, AlgorithmEnd):
+            if later.always or isinstance(event, _HEARD_BY_ALL):
                 count = self.count
                 try:
                     later.call(event)

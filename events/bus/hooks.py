@@ -1,18 +1,15 @@
 """What the bus accepts as a handler, and how it finds a handler's hooks."""
 
-import functools
-import inspect
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any
 
 from rlbus.events.bus.protocols import has_lifecycle, has_state
 from rlbus.events.types.base import Event, event_classes
+from rlbus.utils.callables import check_callable, name_of
 from rlbus.utils.text import nearest
 
-if TYPE_CHECKING:
-    from rlbus.events.bus.bus import Bus
-
-F = TypeVar("F", bound=Callable[..., Any])
+FILTERS = ("source", "when", "every", "once", "exclude")
+"""The options of `bus.add` that keep events from a handler: for its `refuses_filters`."""
 
 
 class HandlerGroup:
@@ -37,41 +34,27 @@ class StreamHandler:
     The bus gives them no filters, and calls them even when an earlier handler has raised.
     """
 
+    refuses_filters = ("when", "every", "once", "exclude", "on_error")
+    """Any of these would make it miss a step."""
+
     source: str = "train"
     """The source that it is, or was last, attached to."""
 
-    bound_bus: "Bus | None" = None
-    """The bus that it is on now."""
+    bound_bus: Any = None
+    """The `Bus` that it is on now, or `None`."""
 
     @property
     def outlives_subscription(self) -> bool:
         """Whether it stays in `bus.handlers`, for checkpoints, until another takes its source."""
         return False
 
-    def bind(self, bus: "Bus", source: str) -> None:
+    def bind(self, bus: Any, source: str) -> None:
         """Called by `bus.add`, before `attach`. An override may raise to refuse that source."""
         self.bound_bus, self.source = bus, source
 
     def unbind(self) -> None:
         """Called once its subscription is cancelled, before `detach`."""
         self.bound_bus = None
-
-
-def local_only(hook: F) -> F:
-    """Make a hook method pass over the events that were relayed from another process."""
-
-    @functools.wraps(hook)
-    def unless_relayed(self: object, event: Event) -> None:
-        if event.runner is None:
-            hook(self, event)
-
-    return cast(F, unless_relayed)
-
-
-def passive(hook: F) -> F:
-    """Mark a hook that hears its events when they are emitted, but does not need them built."""
-    vars(hook)["is_passive"] = True
-    return hook
 
 
 def hooks_of(handler: object) -> dict[type[Event], Callable[..., Any]]:
@@ -89,7 +72,7 @@ def hooks_of(handler: object) -> dict[type[Event], Callable[..., Any]]:
         if classes is None:
             raise TypeError(
                 f"{type(handler).__name__}.{attribute} matches no event class; "
-                f"did you mean on_{nearest(attribute[3:], known)}?"
+                f"did you mean on_{_meant(attribute[3:], known)}?"
             )
         for cls in classes:
             if not any(base in classes for base in cls.__mro__[1:]):  # or it would hear twice
@@ -97,8 +80,10 @@ def hooks_of(handler: object) -> dict[type[Event], Callable[..., Any]]:
     return hooks
 
 
-def is_passive(hook: object) -> bool:
-    return getattr(hook, "is_passive", False) is True
+def _meant(name: str, known: Iterable[str]) -> str | None:
+    """A wrong ending is the likeliest slip: `episode_ended` means `episode_end`."""
+    stems = [one for one in known if name.startswith(one)]
+    return max(stems, key=len) if stems else nearest(name, known)
 
 
 def check_handler(handler: object) -> None:
@@ -110,39 +95,3 @@ def check_handler(handler: object) -> None:
         check_callable(method, None)
     if not (hooks or has_lifecycle(handler) or has_state(handler)):
         raise TypeError(f"{name_of(handler)} has no on_<event> method; functions go to subscribe")
-
-
-def name_of(fn: Any) -> str:
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    if inspect.ismethod(fn) and not isinstance(fn.__self__, type):
-        return f"{type(fn.__self__).__name__}.{fn.__name__}"
-    return str(getattr(fn, "__qualname__", type(fn).__name__)).rpartition("<locals>.")[2]
-
-
-def check_callable(fn: Any, *args: Any, **kwargs: Any) -> None:
-    """Raise `TypeError` unless calling `fn` with such arguments would run its body."""
-    if not callable(fn):
-        raise TypeError(f"expected a function of one event, found {fn!r}; objects go to bus.add")
-    if any(map(inspect.iscoroutinefunction, (fn, type(fn).__call__))):
-        raise TypeError(
-            f"{name_of(fn)} is async, and the bus does not await; "
-            "wrap it in rlbus.handlers.Background"
-        )
-    check_arguments(fn, *args, **kwargs)
-
-
-def check_arguments(fn: Any, *args: Any, **kwargs: Any) -> None:
-    """As `check_callable`, for a caller that awaits what it returns."""
-    for body in (fn, type(fn).__call__):
-        if inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):
-            raise TypeError(f"{name_of(fn)} is a generator, so a call would run none of it")
-    try:
-        signature = inspect.signature(fn, follow_wrapped=False)
-    except ValueError:  # some built-ins have no signature to check
-        return
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        wanted = "(source, event=event)" if kwargs else "one event"
-        raise TypeError(f"{name_of(fn)}{signature} cannot take {wanted}: {error}") from None

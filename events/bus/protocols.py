@@ -4,21 +4,22 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Protocol, TypeGuard, cast, runtime_checkable
+from typing import Any, Protocol, TypeGuard, TypeVar, cast, runtime_checkable
 
+from rlbus.events.types.endings import EpisodesEnded
+from rlbus.events.types.run import Stop
 from rlbus.utils.types import State
 
-if TYPE_CHECKING:
-    from rlbus.events.bus.bus import Bus
+T = TypeVar("T")
 
 
 class Handler(Protocol):
-    """A handler's life on a bus. A handler defines only those of the three that it needs."""
+    """A handler's life on a `Bus`. A handler defines only those of the three that it needs."""
 
-    def attach(self, bus: "Bus") -> None:
+    def attach(self, bus: Any) -> None:
         """Called by `bus.add`, before the hooks are subscribed."""
 
-    def detach(self, bus: "Bus") -> None:
+    def detach(self, bus: Any) -> None:
         """Called once its last subscription to that bus is cancelled."""
 
     def close(self) -> None:
@@ -41,7 +42,26 @@ class Stateful(Protocol):
 class Ranks(Protocol):
     """The processes of one distributed run, as `bus.ranks` gives them."""
 
-    def defer_stop(self, reason: str) -> None:
+    endings: Sequence[tuple[int, EpisodesEnded]]
+    """All ranks' training episodes of the latest pooling, by time, each batch after its rank."""
+
+    @property
+    def size(self) -> int:
+        """How many ranks there are."""
+
+    def gather(self, value: T, moment: str = "a gather", *, everywhere: bool = True) -> list[T]:
+        """Return every rank's value, in order of rank. Every rank must call this, in step.
+
+        Args:
+            value: Anything that pickles.
+            moment: Where the program is. Ranks that differ in it get an error that names both.
+            everywhere: If false, the values go to rank 0 alone, and the others get an empty list.
+
+        Raises:
+            RuntimeError: Another rank has died, has failed or is out of step.
+        """
+
+    def defer_stop(self, stop: Stop) -> None:
         """Hold a stop request until all ranks agree: one that left alone would hang the others."""
 
     def shared(self, find: Callable[[], Path | None]) -> AbstractContextManager[Path | None]:
@@ -50,7 +70,10 @@ class Ranks(Protocol):
 
 @runtime_checkable
 class Pooled(Protocol):
-    """A handler whose figures are made equal on all ranks."""
+    """A handler that learns what it heard on the other ranks. Every rank must have it.
+
+    Shares are exchanged before any handler hears a result, or the end of a run that went well.
+    """
 
     def begin_pooling(self) -> None:
         """From now on, keep what is new apart."""

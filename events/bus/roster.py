@@ -2,7 +2,6 @@
 
 import functools
 import threading
-from typing import TYPE_CHECKING
 
 from attrs import define
 
@@ -11,9 +10,6 @@ from rlbus.events.bus.hooks import StreamHandler
 from rlbus.events.bus.protocols import lifecycle_of
 from rlbus.events.bus.subscription import Options, Subscription
 from rlbus.events.types.run import AlgorithmEnd
-
-if TYPE_CHECKING:
-    from rlbus.events.bus.bus import Bus
 
 
 @define(eq=False)
@@ -28,7 +24,7 @@ class _Member:
 class Roster:
     """Attaches an object for its first subscription, and detaches it after its last."""
 
-    def __init__(self, bus: "Bus", lock: threading.RLock) -> None:
+    def __init__(self, bus: object, lock: threading.RLock) -> None:
         self._bus, self._lock = bus, lock
         self._members: dict[int, _Member] = {}  # by identity, as a handler need not be hashable
         self._outlived: dict[str, list[_Member]] = {}  # by source

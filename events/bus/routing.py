@@ -1,43 +1,62 @@
 """Who hears an event, and in what order."""
 
 import threading
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
 
-from rlbus.events.bus.clock import Clock
 from rlbus.events.bus.profile import Timer
 from rlbus.events.bus.signal import EventSignal
-from rlbus.events.bus.subscription import Entry, Options
+from rlbus.events.bus.subscription import Entry
 from rlbus.events.types.base import Event, check_event_class, event_classes
-from rlbus.events.types.run import TrainResult
-from rlbus.events.types.step import EnvStep
 
 Route = tuple[Entry, ...]
+Routes = dict[type[Event], dict[str, Route]]
+"""By class, and then by source."""
+
+Key = tuple[type[Event], str, bool]
+"""An event's class and source, and whether it is relayed."""
 
 
-class Audience(NamedTuple):
-    """How many handlers hear a kind of event, and whether any of them needs it built."""
+class Known(dict[Key, Route]):
+    """Routes that are worked out when they are first looked up."""
 
-    size: int
-    needs: bool
+    def __init__(self, lock: threading.RLock, work_out: Callable[..., Route]) -> None:
+        self._lock, self._work_out = lock, work_out
+
+    def __missing__(self, key: Key) -> Route:
+        with self._lock:
+            found = self[key] = self._work_out(*key)
+        return found
 
 
 class Router:
-    """Holds the subscriptions. `routes` and `audiences` are caches, by class and then by source."""
+    """Holds the subscriptions, and works out each route when it is first asked for.
 
-    def __init__(self, clock: Clock, lock: threading.RLock) -> None:
-        self.routes: dict[type[Event], dict[str, Route]] = {}
-        self.audiences: dict[type[Event], dict[str, Audience]] = {}
-        self.ticks: dict[type[Event], Entry] = {
-            EnvStep: Entry(clock.count_step, "clock", Options()),
-            TrainResult: Entry(clock.count_result, "clock", Options()),
-        }
+    Args:
+        ticks: The bus's entries that count the `"train"` source's events on its clock.
+        forms: Its entries that give an ending in its other form.
+    """
+
+    def __init__(
+        self,
+        lock: threading.RLock,
+        ticks: Mapping[type[Event], Entry],
+        forms: Mapping[type[Event], Entry],
+    ) -> None:
+        self.routes: Routes = {}
+        """What `emit` calls for an event of this process: the handlers and the bus's entries."""
         self.timer: Timer | None = None
-        self._lock = lock
+        self.rank = 0
+        self._lock, self._ticks, self._forms = lock, ticks, forms
         self._signals: dict[type[Event], EventSignal] = {}
+        self.forget()
 
     def forget(self) -> None:
         self.routes.clear()
-        self.audiences.clear()
+        # New dicts: a weak receiver may die while a route is worked out, and that one is stale.
+        self.audiences = Known(self._lock, self._audience)
+        """The handlers alone."""
+        self.uncounted = Known(self._lock, self._uncounted)
+        """All that an event passes through but the clock."""
 
     def signal(self, cls: type[Event]) -> EventSignal:
         with self._lock:
@@ -46,26 +65,12 @@ class Router:
             return self._signals[cls]
 
     def route(self, cls: type[Event], source: str) -> Route:
-        """Return what an emit calls: the clock, if it counts this event, and then the handlers."""
+        """Return all that an event of this process passes through."""
         with self._lock:
-            # Held from the start: a weak receiver that dies meanwhile discards this very dict.
-            routes = self.routes.setdefault(cls, {})
-            if source not in routes:
-                entries = self._hearing(cls, source)
-                if self.timer is not None:
-                    entries = [self.timer.timed(entry) for entry in entries]
-                if source == "train":
-                    entries[:0] = [one for base, one in self.ticks.items() if issubclass(cls, base)]
-                routes[source] = tuple(entries)
-            return routes[source]
-
-    def audience(self, cls: type[Event], source: str) -> Audience:
-        with self._lock:
-            audiences = self.audiences.setdefault(cls, {})
-            entries = self._hearing(cls, source)
-            needs = any(not issubclass(cls, entry.passive_to) for entry in entries)
-            audiences[source] = Audience(len(entries), needs)
-            return audiences[source]
+            known = self.routes.setdefault(cls, {})
+            ticks = _own(self._ticks, cls) if source == "train" else []
+            known[source] = (*ticks, *self.uncounted[cls, source, False])
+            return known[source]
 
     def retire_all(self) -> None:
         with self._lock:
@@ -81,27 +86,38 @@ class Router:
                 if entries := self._ordered(cls, None):
                     lines.append(cls.__name__ + (" (muted)" if self._is_muted(cls) else ""))
                 for entry in entries:
-                    options = entry.options
-                    notes = [] if options.source is None else [f"source={options.source!r}"]
-                    detail = ", ".join(notes + options.skipping())
-                    line = f"  {options.priority_for(cls):>6g}  {entry.name}"
+                    detail = ", ".join(entry.options.notes(cls))
+                    line = f"  {entry.options.priority_for(cls):>6g}  {entry.name}"
                     lines.append(f"{line}  ({detail})" if detail else line)
         return "\n".join(lines) or "no subscriptions"
+
+    def _audience(self, cls: type[Event], source: str, is_relayed: bool) -> Route:
+        entries = self._hearing(cls, source, is_relayed)
+        return tuple(entries if self.timer is None else map(self.timer.timed, entries))
+
+    def _uncounted(self, cls: type[Event], source: str, is_relayed: bool) -> Route:
+        entries = [*self.audiences[cls, source, is_relayed], *_own(self._forms, cls)]
+        return tuple(sorted(entries, key=lambda entry: -entry.options.priority_for(cls)))
 
     def _is_muted(self, cls: type[Event]) -> bool:
         return cls in self._signals and self._signals[cls].is_muted
 
-    def _hearing(self, cls: type[Event], source: str) -> list[Entry]:
+    def _hearing(self, cls: type[Event], source: str, is_relayed: bool) -> list[Entry]:
         check_event_class(cls)
         if not isinstance(source, str):
             raise TypeError(f"an event's source must be a string, found {source!r}")
-        return [] if self._is_muted(cls) else self._ordered(cls, source)
+        entries = [] if self._is_muted(cls) else self._ordered(cls, source)
+        return [e for e in entries if e.options.scope.covers(cls, source, is_relayed, self.rank)]
 
     def _ordered(self, cls: type[Event], source: str | None) -> list[Entry]:
-        """Return who hears `cls` from `source`, or from any source if that is `None`."""
+        """Return who is subscribed to `cls` from `source`, or from any if that is `None`."""
         entries: list[Entry] = []
         for base in cls.__mro__:
             if (signal := self._signals.get(base)) is not None:
                 entries += signal.all_entries() if source is None else signal.entries_for(source)
         entries = [entry for entry in entries if not issubclass(cls, entry.options.exclude)]
         return sorted(entries, key=lambda entry: (-entry.options.priority_for(cls), entry.order))
+
+
+def _own(entries: Mapping[type[Event], Entry], cls: type[Event]) -> list[Entry]:
+    return [entry for base, entry in entries.items() if issubclass(cls, base)]

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from blinker import ANY, Signal
 
-from rlbus.events.bus.hooks import check_callable, name_of
 from rlbus.events.bus.subscription import Entry, Options
 from rlbus.events.types.base import Event
+from rlbus.utils.callables import check_callable, name_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -1,9 +1,9 @@
 """Subscriptions, their options, and the filters that stand before a handler."""
 
+import inspect
 import itertools
 import math
 import numbers
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum
 from typing import Any, Literal, Self, TypedDict, get_args
@@ -11,11 +11,13 @@ from typing import Any, Literal, Self, TypedDict, get_args
 from attrs import evolve, field, frozen
 
 from rlbus.events.bus.clock import Clock, Every
-from rlbus.events.bus.hooks import StreamHandler, check_callable, is_passive
+from rlbus.events.bus.hooks import StreamHandler
+from rlbus.events.bus.scope import Scope, by_class
 from rlbus.events.types.base import Event, check_event_class
 from rlbus.events.types.episode import EpisodeEvent
-from rlbus.events.types.run import AlgorithmEvent
-from rlbus.events.types.step import EpisodesEnded, StepEvent
+from rlbus.events.types.run import AlgorithmEvent, TrainResult
+from rlbus.events.types.step import StepEvent
+from rlbus.utils.callables import check_callable
 from rlbus.utils.checks import check_choice, check_count
 
 OnError = Literal["raise", "log", "disable"]
@@ -80,54 +82,69 @@ class Options:
     exclude: tuple[type[Event], ...] = field(default=(), converter=_event_classes)
     on_error: OnError = "raise"
     name: str | None = None
-    passive_to: tuple[type[Event], ...] = field(default=(), converter=_event_classes)
+    scope: Scope = field(factory=Scope)
 
     @classmethod
     def of(cls, handler: object, given: OptionArguments) -> "Options":
         """Join what `bus.add` was given with the handler's own attributes."""
-        names = ("priority", "exclude", "passive_to")
-        own: dict[str, Any] = {n: getattr(handler, n) for n in names if hasattr(handler, n)}
-        options = cls(**{**own, **given})
-        if not isinstance(handler, StreamHandler):
-            return options
-        if refused := options.skipping() + ["exclude"] * bool(options.exclude):
-            raise TypeError(
-                f"{type(handler).__name__} must hear every step, so it refuses {', '.join(refused)}"
-            )
-        return options if options.source is not None else evolve(options, source="train")
+        cls(**given).refuse_for(handler)
+        own = {n: getattr(handler, n) for n in ("priority", "exclude") if hasattr(handler, n)}
+        options = cls(**{**own, **given}, scope=Scope.of(handler))
+        is_stream = isinstance(handler, StreamHandler)
+        return evolve(options, source="train") if is_stream and options.source is None else options
 
     def __attrs_post_init__(self) -> None:
-        by_class = self.priority if isinstance(self.priority, Mapping) else {Event: self.priority}
-        for cls, number in by_class.items():
+        priorities = self.priority if isinstance(self.priority, Mapping) else {Event: self.priority}
+        for cls, number in priorities.items():
             check_event_class(cls)
             if not isinstance(number, numbers.Real) or math.isnan(number):
                 raise TypeError(f"priority must be a number, found {number!r}")
         if not isinstance(self.source, str | None):
             raise TypeError(f"source must be a string or None, found {self.source!r}")
         if self.when is not None:
+            if inspect.iscoroutinefunction(self.when):
+                raise TypeError("when must answer at once, so it cannot be async")
             check_callable(self.when, None)
         if not isinstance(self.every, Every | None):
             check_count("every", self.every)
         check_choice("on_error", self.on_error, get_args(OnError))
 
     def priority_for(self, cls: type[Event]) -> float:
-        if not isinstance(self.priority, Mapping):
-            return self.priority
-        return next((self.priority[base] for base in cls.__mro__ if base in self.priority), 0)
+        priority: float = by_class(self.priority, cls, 0)
+        return priority
 
     @property
     def is_filtered(self) -> bool:
         return self.when is not None or self.every is not None or self.once
 
-    def skipping(self) -> list[str]:
-        """Name the options that can keep an event of its source from the handler."""
-        named = {
-            "when": self.when is not None,
-            f"every={self.every}": self.every is not None,
-            "once": self.once,
-            f"on_error={self.on_error!r}": self.on_error != "raise",
+    def refuse_for(self, handler: object) -> None:
+        """Raise `TypeError` for a filter that the handler lists in `refuses_filters`."""
+        filters = self._filters() | ({"exclude": "exclude"} if self.exclude else {})
+        if self.source not in (None, getattr(handler, "source", "train")):
+            filters["source"] = f"source={self.source!r}"
+        listed = getattr(handler, "refuses_filters", ())
+        if refused := ", ".join(text for name, text in filters.items() if name in listed):
+            name = type(handler).__name__
+            if isinstance(handler, StreamHandler):
+                raise TypeError(f"{name} must hear every step, so it refuses {refused}")
+            raise TypeError(
+                f"{name} would miss events that it depends on, so bus.add refuses {refused} for "
+                f"it; what it can leave out is set by its own arguments: see help({name})"
+            )
+
+    def notes(self, cls: type[Event]) -> list[str]:
+        """Name what can keep an event of this class from the handler."""
+        source = self.source or self.scope.source_for(cls)
+        return [*([] if source is None else [f"source={source!r}"]), *self._filters().values()]
+
+    def _filters(self) -> dict[str, str]:
+        texts = {
+            "when": self.when is not None and "when",
+            "every": self.every is not None and f"every={self.every}",
+            "once": self.once and "once",
+            "on_error": self.on_error != "raise" and f"on_error={self.on_error!r}",
         }
-        return [name for name, is_set in named.items() if is_set]
+        return {name: text for name, text in texts.items() if text}
 
 
 def _ignore(event: Event) -> None:
@@ -158,19 +175,11 @@ class Entry:
     def active(self) -> bool:
         return self.call is not _ignore
 
-    @property
-    def passive_to(self) -> tuple[type[Event], ...]:
-        """The classes that need not be built for it, as `EpisodesEnded` tells it enough."""
-        options = self.options
-        if options.is_filtered or issubclass(EpisodesEnded, options.exclude):
-            return ()
-        return (Event,) if is_passive(self.fn) else options.passive_to
-
     def retire(self) -> None:
         self.call = _ignore
         self.unlink()
 
-    def join(self, subscription: "Subscription", clock: Clock) -> None:
+    def join(self, subscription: "Subscription", cls: type[Event], clock: Clock) -> None:
         """Become part of a subscription, and put `when`, `every` and `once` before the function."""
         self.subscription = subscription
         subscription.entries.append(self)
@@ -178,6 +187,8 @@ class Entry:
             return
         fn, when, every, once = self.fn, self.options.when, self.options.every, self.options.once
         due = None if every is None else _gate(every, clock, self.name)
+        if every and not isinstance(every, Every) and cls is TrainResult and when is None:
+            due = _result_gate(every, clock)
         calls = itertools.count()  # `next` is atomic, so one thread alone is the first
 
         def filtered(event: Event) -> None:
@@ -192,25 +203,29 @@ class Entry:
         self.call = filtered
 
 
+def _result_gate(every: int, clock: Clock) -> Callable[[Event], bool]:
+    """Go by the clock where it counts, so that the same results pass after a resume."""
+    others = itertools.count(1)
+
+    def is_due(event: Event) -> bool:
+        is_counted = event.source == "train" and event.runner is None
+        return (clock.iterations if is_counted else next(others)) % every == 0
+
+    return is_due
+
+
 def _gate(every: int | Every, clock: Clock, name: str) -> Callable[[Event], bool]:
     passed = itertools.count(1)
     if not isinstance(every, Every):
         return lambda event: next(passed) % every == 0
-    due, may_warn = every.gate(clock), bool(every.steps or every.episodes)
+    due, needs_steps = every.gate(clock), bool(every.steps or every.episodes)
 
     def is_due(event: Event) -> bool:
-        nonlocal may_warn
-        if may_warn and not clock.steps and not (every.episodes and clock.episodes):
-            # One result, and any number of the events that set a run up, may precede a step.
+        if needs_steps and not clock.steps:
+            # Any number of the events that set a run up may precede a step.
             is_work = not isinstance(event, AlgorithmEvent | EpisodeEvent | StepEvent)
-            if clock.iterations > 1 or (is_work and next(passed) > _QUIET_EVENTS):
-                may_warn = False
-                warnings.warn(
-                    f"{name} waits for {every}, but the clock counts no steps, so it may never "
-                    "fire; wrap the environment, or call bus.clock.advance(steps=..., "
-                    "episodes=...)",
-                    stacklevel=4,
-                )
+            is_late = is_work and next(passed) > _QUIET_EVENTS
+            clock.require_steps(f"{name} with every={every}", is_late=is_late)
         return due()
 
     return is_due

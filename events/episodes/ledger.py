@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from rlbus.events.episodes.stores import Column, Record
 from rlbus.events.types.infos import info_row
 from rlbus.events.types.step import EnvStep
 from rlbus.utils.trees import copy_arrays, take_rows
-from rlbus.utils.types import Info, Slots, Tree
+from rlbus.utils.types import Info, Slots, State, Tree
 
 _BLOCK = 128
 """The steps in one block of rewards."""
@@ -53,16 +53,19 @@ class Ledger:
 
     A slot's episode is its past, and then every such step from `_since[slot]` on. A step of some
     slots goes to their pasts. A start of some slots is only noted, since most are never read.
+    Unless `needs_rewards()`, only the latest block or two of them are kept.
     """
 
-    def __init__(self, history: int | None) -> None:
+    def __init__(self, history: int | None, needs_rewards: Callable[[], bool]) -> None:
         self.size = 0
         self.open = np.zeros(0, bool)
         self.returns = np.zeros(0)
+        self._needs_rewards = needs_rewards
         self._depth = None if history is None else history + 1
         self._why = (
             f"the tracker keeps history={history} steps; "
-            "give wrap or EpisodeTracker a larger history, or None for all"
+            "give wrap or EpisodeTracker a larger history, or None for all (and it keeps "
+            "every reward only while a handler hears single episodes)"
         )
         self._tick = 0  # whole-batch steps so far
         self._oldest = 0  # the tick of the first row of the first block
@@ -127,6 +130,8 @@ class Ledger:
                 slot = slots.item(row)
                 past = self._part(slot)
                 past.rewards.append(float(event.raw_reward[row]))
+                if not len(past.rewards) % (2 * _BLOCK) and not self._needs_rewards():
+                    del past.rewards[:-_BLOCK]
                 past.rows.append((frame, row))
                 self._origin[slot] -= 1
         return begun, ended
@@ -143,6 +148,20 @@ class Ledger:
         self._since[slot], self._origin[slot] = self._tick, self._tick - record.steps
         self._began[slot] = self._now - record.seconds
         self.returns[slot], self.open[slot] = record.episode_return, True
+
+    def totals(self, slots: Slots) -> State:
+        """Return these open episodes as columns, without their steps."""
+        seconds = self._now - self._began[slots]
+        lengths, returns = self.lengths(slots), self.returns[slots]
+        return {"slots": slots, "returns": returns, "lengths": lengths, "seconds": seconds}
+
+    def restore_totals(self, totals: Mapping[str, Any]) -> None:
+        """Reopen what `totals` gave."""
+        slots, self._now = totals["slots"], time.monotonic()
+        self._since[slots], self._origin[slots] = self._tick, self._tick - totals["lengths"]
+        self._began[slots] = self._now - totals["seconds"]
+        self._start_frames[slots] = None
+        self.returns[slots], self.open[slots] = totals["returns"], True
 
     def lengths(self, slots: Slots) -> NDArray[np.int64]:
         return self._tick - self._origin[slots]
@@ -161,7 +180,7 @@ class Ledger:
 
     def span(self, slot: int, column: Column) -> int:
         if column == "rewards":
-            return self.length(slot)
+            return len(self._past(slot).rewards) + self._tick - self._first_reward(slot)
         held = self._tick - self._since.item(slot) + len(self._past(slot).rows)
         if self._depth is not None:
             held = min(held, self._depth)
@@ -202,8 +221,9 @@ class Ledger:
     def _past(self, slot: int) -> _Past:
         if slot not in self._pasts:
             past = self._pasts[slot] = _Past(deque(maxlen=self._depth))
-            if self._since[slot] == self._origin[slot]:  # its start was no whole-batch step
-                past.rows.append((self._start_frames[slot], self._start_rows.item(slot)))
+            start = self._start_frames[slot]
+            if start and self._since[slot] == self._origin[slot]:  # it was no whole-batch step
+                past.rows.append((start, self._start_rows.item(slot)))
         return self._pasts[slot]
 
     def _part(self, slot: int) -> _Past:
@@ -232,7 +252,15 @@ class Ledger:
         return rewards
 
     def _add_block(self) -> None:
-        while self._blocks:
+        keeps_all, spare = self._needs_rewards(), None
+        if not keeps_all and len(self._blocks) > 1:
+            spare = self._blocks[0]
+            self._oldest += _BLOCK * (len(self._blocks) - 1)
+            del self._blocks[:-1]
+            for slot, past in self._pasts.items():
+                if self._since[slot] < self._oldest:  # or there would be a gap
+                    past.rewards.clear()
+        while self._blocks and keeps_all:
             end = self._oldest + _BLOCK
             stragglers = (self.open & (self._since < end)).nonzero()[0]
             if len(stragglers) > self.size // _STRAGGLERS:
@@ -240,8 +268,9 @@ class Ledger:
             for slot in stragglers.tolist():
                 self._past(slot).rewards += self._shared_rewards(slot, end)
             self._oldest = end
-            del self._blocks[0]
-        self._blocks.append(np.empty((_BLOCK, self.size)))
+            spare = self._blocks.pop(0)
+        # New memory would cost each step of many slots some page faults.
+        self._blocks.append(np.empty((_BLOCK, self.size)) if spare is None else spare)
         if self._depth is None:  # keep the frames only as far back as the oldest open episode
             needed = self._tick - self._since.min(initial=self._tick, where=self.open)
             while len(self._frames) > needed:

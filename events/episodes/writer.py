@@ -1,16 +1,19 @@
 """Keeping running episodes and emitting their events, for the tracker and for other frameworks."""
 
 from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
+import numpy as np
+
+from rlbus.events.bus.bus import Bus
 from rlbus.events.bus.errors import HeldErrors
 from rlbus.events.episodes.episode import Episode, keep_in
+from rlbus.events.episodes.reports import reports_in
 from rlbus.events.episodes.stores import Journal, Totals
 from rlbus.events.types.base import Event
 from rlbus.events.types.episode import EpisodeAborted, EpisodeEvent
 
-if TYPE_CHECKING:
-    from rlbus.events.bus.bus import Bus
+E = TypeVar("E", bound=EpisodeEvent)
 
 
 class EpisodeWriter:
@@ -27,7 +30,7 @@ class EpisodeWriter:
     """
 
     def __init__(
-        self, bus: "Bus | None", *, history: int | None = 1, keeper: str = "it", **fields: Any
+        self, bus: Bus | None, *, history: int | None = 1, keeper: str = "it", **fields: Any
     ) -> None:
         self.bus = bus
         self.fields = {"source": "train", **fields}
@@ -57,6 +60,12 @@ class EpisodeWriter:
             keep_in(self.episodes[key], self._journals[key])
         self._journals[key].extend(totals, items)
 
+    def take_report(self, key: Hashable, info: Any) -> None:
+        """Make an ended episode's return the one that its last info reports, if it has one."""
+        journal, reports = self._journals[key], reports_in([info], np.arange(1), 1)
+        if reports is not None and reports[2][0] >= journal.steps:
+            journal.episode_return = float(reports[1][0])
+
     def drop(self, key: Hashable) -> Episode | None:
         """Hold an episode no longer, and return it, if there is one."""
         self._own_fields.pop(key, None)
@@ -65,14 +74,15 @@ class EpisodeWriter:
 
     def emit(self, cls: type[EpisodeEvent], key: Hashable, **fields: Any) -> None:
         """Emit an event about an episode, if it is heard and the episode is still held."""
-        if (event := self._event(cls, key, fields)) is not None:
-            self.send(event)
+        bus = self.bus
+        if bus is not None and key in self.episodes and bus.hears(cls, self.fields["source"]):
+            self.send(self.event(cls, key, **fields))
 
     def finish(self, cls: type[EpisodeEvent], key: Hashable, **fields: Any) -> None:
-        """Drop an episode, and emit its last event."""
-        event = self._event(cls, key, fields)
-        self.drop(key)
-        if event is not None:
+        """Drop an episode, if it is still held, and emit its last event."""
+        if key in self.episodes:
+            event = self.event(cls, key, **fields)
+            self.drop(key)
             self.send(event)
 
     def abort_all(self, **fields: Any) -> None:
@@ -88,8 +98,6 @@ class EpisodeWriter:
         except BaseException as error:
             self.held.keep(error)
 
-    def _event(self, cls: type[EpisodeEvent], key: Hashable, fields: Any) -> EpisodeEvent | None:
-        bus = self.bus
-        if bus is None or key not in self.episodes or not bus.hears(cls, self.fields["source"]):
-            return None
+    def event(self, cls: type[E], key: Hashable, **fields: Any) -> E:
+        """Build an event about an episode that is held."""
         return cls(episode=self.episodes[key], **self.fields | self._own_fields[key] | fields)

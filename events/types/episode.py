@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from attrs import Factory, define, field
+from attrs import Factory, define
 
 from rlbus.events.episodes.episode import Episode
 from rlbus.events.types.base import Event
@@ -68,14 +68,10 @@ class EpisodeEnd(EpisodeEvent):
     Attributes:
         game_return: For the last agent to end a multi-agent game, the sum of all agents' returns.
         game_length: For that agent, the game's length in environment steps.
-        more: `True` if the next `EpisodeEnd` is of the same step.
-        in_batch: Whether an `EpisodesEnded` that holds this episode follows.
     """
 
     game_return: float | None = None
     game_length: int | None = None
-    more: bool | None = None
-    in_batch: bool = field(default=False, repr=False)
 
 
 @define(kw_only=True, eq=False)
@@ -83,7 +79,10 @@ class EpisodeAborted(EpisodeEvent):
     """The environment was reset, closed or lost in the middle of the episode.
 
     Attributes:
-        closing: `True` if it was closed, or a checkpoint replaced its episodes.
+        closing: `True` if that says nothing about the policy: the environment was closed, a
+            checkpoint replaced its episodes, or only a piece of this one was seen.
+        reason: Why it was lost, where that is known, such as the name of an exception's class.
     """
 
     closing: bool | None = None
+    reason: str | None = None

@@ -31,7 +31,7 @@ def info_row(info: Any, row: int, rows: int) -> dict[Any, Any]:
             continue
         if isinstance(value, dict):
             found[key] = info_row(value, row, rows)
-        elif _has_rows(value, rows):
+        elif has_rows(value, rows):
             found[key] = arrays.take(value, row)
         else:
             found[key] = value
@@ -48,12 +48,12 @@ def take_info(info: Any, picked: Any, rows: int) -> Any:
     for key, value in info.items():
         if isinstance(value, dict):
             taken[key] = take_info(value, picked, rows)
-        elif _has_rows(value, rows):
+        elif has_rows(value, rows):
             taken[key] = arrays.take(value, picked)
     return taken
 
 
-def _has_rows(value: Any, rows: int) -> bool:
+def has_rows(value: Any, rows: int) -> bool:
     return arrays.is_array(value) and value.shape[:1] == (rows,)
 
 

@@ -4,11 +4,27 @@ from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from attrs import Factory, define
+from attrs import Factory, define, frozen
 
 from rlbus.events.types.base import Event
 
 Status = Literal["completed", "stopped", "failed", "interrupted"]
+StopKind = Literal["limit", "signal", "nan", "pruned", "user"]
+
+
+@frozen
+class Stop:
+    """One request to stop a run.
+
+    Attributes:
+        kind: `"limit"` (a budget or a goal), `"signal"`, `"nan"`, `"pruned"` or `"user"`.
+        reason: Words for people. Nothing is read out of them.
+        undone: Whether a restore has since replaced the weights that had the NaN.
+    """
+
+    kind: StopKind
+    reason: str
+    undone: bool = False
 
 
 @define(kw_only=True, eq=False)
@@ -38,11 +54,18 @@ class AlgorithmInit(AlgorithmEvent):
 
 @define(kw_only=True, eq=False)
 class AlgorithmEnd(AlgorithmEvent):
-    """A run is over. Every handler hears this, even if another raises."""
+    """A run is over. Every handler hears this, even if another raises.
+
+    Attributes:
+        status: `"completed"`, `"stopped"`, `"failed"` or `"interrupted"`.
+        reason: That of the first request to stop, or the error as text.
+        stops: Every request to stop, in order.
+    """
 
     status: Status = "completed"
     reason: str | None = None
     error: BaseException | None = None
+    stops: Sequence[Stop] = ()
 
 
 @define(kw_only=True, eq=False)

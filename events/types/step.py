@@ -1,18 +1,22 @@
 """Step events. Each covers many slots, and the first axis of every array is the row."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Self, SupportsFloat
 
 import numpy as np
-from attrs import Factory, define, field
+from attrs import Factory, define
 
 from rlbus import kernels
 from rlbus.events.types.base import Event
+from rlbus.events.types.info_columns import InfoColumn, info_columns
 from rlbus.events.types.infos import info_row
 from rlbus.utils import arrays
 from rlbus.utils.checks import as_number
+from rlbus.utils.moved import moved_to
 from rlbus.utils.trees import count_rows
 from rlbus.utils.types import Array, Flags, Info, Slots, Tree
+
+__getattr__ = moved_to("rlbus.events", "EpisodesEnded")
 
 MAX_SLOTS = 2**20
 """Slots number from 0, and per-slot state is as long as the highest: this keeps a typo cheap."""
@@ -151,23 +155,13 @@ class EnvStep(StepEvent):
     repeated: Array = None
 
     def __attrs_post_init__(self) -> None:
-        if arrays.is_tensor(self.reward):
-            self.reward, self.raw_reward, self.terminated, self.truncated, self.first = (
-                together_on_host(
-                    (self.reward, self.raw_reward), (self.terminated, self.truncated, self.first)
-                )
-            )
-        reward = self.reward = np.asarray(self.reward)
-        shape = reward.shape
-        if len(shape) != 1 or reward.dtype.kind not in "fiub":
-            remedy = _ONE_REWARD if shape else "a single environment is a batch of one"
-            raise ValueError(
-                f"EnvStep: reward must be one number per row, found {reward.dtype} of shape "
-                f"{shape}; {remedy}"
-            )
-        self.terminated = _checked_flags("terminated", self.terminated, shape)
-        self.truncated = _checked_flags("truncated", self.truncated, shape)
-        self.first = _checked_flags("first", self.first, shape)
+        if self.first is None and type(self.reward) is np.ndarray:
+            self.first = np.zeros(self.reward.shape, bool)
+        if not kernels.are_columns(
+            "nbbb", self.reward, self.terminated, self.truncated, self.first
+        ):
+            self._convert_outcome()
+        reward, shape = self.reward, self.reward.shape
         if self.repeated is not None:
             self.repeated = _checked_flags("repeated", self.repeated, shape)
         if self.raw_obs is None:
@@ -227,6 +221,36 @@ class EnvStep(StepEvent):
         """Return one row's info as a plain dict, without gymnasium's masks or filler."""
         return info_row(self.info, row, len(self.first))
 
+    def info_columns(self, keys: Iterable[str] | None = None) -> dict[str, InfoColumn]:
+        """Return, by name, the `values` of some keys of `info`, and the rows that were `given` one.
+
+        `"a/b"` means `info["a"]["b"]`, and `"a"` each entry of that dict. `given` is `None` if
+        all rows were. With no `keys`, it returns whatever is one number or text a row.
+
+        Raises:
+            ValueError: One of `keys` holds something else.
+        """
+        return info_columns(self.info, keys, len(self.first), strict=keys is not None)
+
+    def _convert_outcome(self) -> None:
+        if arrays.is_tensor(self.reward):
+            self.reward, self.raw_reward, self.terminated, self.truncated, self.first = (
+                together_on_host(
+                    (self.reward, self.raw_reward), (self.terminated, self.truncated, self.first)
+                )
+            )
+        reward = self.reward = np.asarray(self.reward)
+        shape = reward.shape
+        if len(shape) != 1 or reward.dtype.kind not in "fiub":
+            remedy = _ONE_REWARD if shape else "a single environment is a batch of one"
+            raise ValueError(
+                f"EnvStep: reward must be one number per row, found {reward.dtype} of shape "
+                f"{shape}; {remedy}"
+            )
+        self.terminated = _checked_flags("terminated", self.terminated, shape)
+        self.truncated = _checked_flags("truncated", self.truncated, shape)
+        self.first = _checked_flags("first", self.first, shape)
+
     def _check_rows(self, name: str, values: Sequence[object]) -> None:
         if len(values) != len(self.reward):
             raise ValueError(
@@ -235,56 +259,22 @@ class EnvStep(StepEvent):
 
 
 @define(kw_only=True, eq=False)
-class EpisodesEnded(StepEvent):
-    """Every episode that ended on one step, a row each, in NumPy arrays.
-
-    It costs the same for one episode as for thousands, and is built only if it is heard.
+class StepRecorded(StepEvent):
+    """One step of a rollout that was recorded after the fact, with an `info`.
 
     Attributes:
-        slots: The slot of each episode.
-        returns: The sums of their raw rewards.
-        lengths: Their numbers of steps.
-        terminated: Which of them reached an end state.
-        truncated: Which of them were cut short.
-        announced: Whether an `EpisodeEnd` was emitted for each of them, just before.
-        more: `True` if the next such event is of the same step, as from another runner.
-        agent_ids: The agent of each row, in a multi-agent game.
-        policy_ids: The policy of each row, in a multi-agent game.
-        game_return: If this step ended a multi-agent game, its return summed over the agents.
-        game_length: That game's length in environment steps.
-
-    Raises:
-        ValueError: The five arrays are not flat and of one length.
+        first: The rows that are a reset, and no transition.
+        info: A dict with a value for each row.
     """
 
-    slots: Array
-    returns: Array
-    lengths: Array
-    terminated: Array
-    truncated: Array
-    announced: bool = field(default=False, repr=False)
-    more: bool | None = None
-    agent_ids: Sequence[Hashable] | None = None
-    policy_ids: Sequence[Hashable] | None = None
-    game_return: float | None = None
-    game_length: int | None = None
+    first: Array
+    info: Info
+
+    def info_columns(self, keys: Iterable[str] | None = None) -> dict[str, InfoColumn]:
+        """As `EnvStep.info_columns`."""
+        return info_columns(self.info, keys, len(self.first), strict=keys is not None)
 
     def __attrs_post_init__(self) -> None:
-        shape = None
-        for name, dtype in _ENDED_COLUMNS.items():
-            column: Any = np.asarray(arrays.to_host(getattr(self, name)), dtype)
-            shape = shape or (column.size,)
-            if column.shape != shape:
-                raise ValueError(
-                    f"EpisodesEnded: expected {name} of shape {shape}, found {column.shape}"
-                )
-            setattr(self, name, column)
-
-
-_ENDED_COLUMNS = {
-    "slots": np.intp,
-    "returns": np.float64,
-    "lengths": np.int64,
-    "terminated": np.bool_,
-    "truncated": np.bool_,
-}
+        self.first = np.asarray(self.first, bool)
+        if self.slots is not None:
+            self.slots = _checked_slots(self.slots)

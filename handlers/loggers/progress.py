@@ -1,22 +1,25 @@
 """The handler that shows how far a run has come."""
 
 import sys
+import threading
 from datetime import timedelta
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from rlbus.events import (
+    FILTERS,
     AlgorithmEnd,
+    AlgorithmEvent,
     AlgorithmInit,
     Bus,
     CheckpointLoaded,
-    EpisodeEnd,
+    EpisodesAborted,
     EpisodesEnded,
     Event,
     Priority,
 )
-from rlbus.events.bus.hooks import local_only, passive
 from rlbus.handlers.callback import Callback
 from rlbus.handlers.episode_window import Ended, EpisodeWindow
+from rlbus.handlers.metrics import Metrics
 from rlbus.utils.checks import check_number
 from rlbus.utils.text import number, printable
 
@@ -27,8 +30,9 @@ _REDRAW_SECONDS = 0.2
 
 
 class Progress(Callback):
-    """Shows the steps, their rate, the time left and the mean return of the last 100 episodes.
+    """Shows the steps, their rate, the time left and the mean return.
 
+    That is the one of `Metrics` or, without one, that of the last 100 episodes since it was added.
     In a terminal it is a bar; otherwise, a plain line every `interval` seconds and at the end.
     Among ranks, only rank 0 shows it.
 
@@ -39,6 +43,10 @@ class Progress(Callback):
     """
 
     priority = Priority.LOG
+    hears_source = {EpisodesEnded: "train", EpisodesAborted: "train"}
+    hears_relayed = {AlgorithmEvent: False}
+    rank_zero_only = True
+    refuses_filters = FILTERS
 
     def __init__(
         self,
@@ -51,6 +59,7 @@ class Progress(Callback):
             check_number("total_steps", total_steps, above=0, finite=True)
         self.total_steps, self.interval, self._file = total_steps, interval, file
         self._episodes = EpisodeWindow(100)
+        self._lock = threading.RLock()  # rollouts end in many threads
         self._bar: rich.progress.Progress | None = None
         self._start = (0, 0.0)
         self._next = 0.0
@@ -60,35 +69,36 @@ class Progress(Callback):
         super().attach(bus)
         self._restart()
 
-    @local_only
     def on_algorithm_init(self, event: AlgorithmInit | CheckpointLoaded) -> None:
         """Begin the timing again."""
         self._restart()
 
     on_checkpoint_loaded = on_algorithm_init
 
-    @passive
-    def on_episode_end(self, event: EpisodeEnd | EpisodesEnded) -> None:
-        """Note the return."""
-        if event.source == "train":
-            self._episodes.add(Ended.of(event), event.more)
-
     def on_episodes_ended(self, event: EpisodesEnded) -> None:
-        """Note the returns of episodes that had no events of their own."""
-        if not event.announced:
-            self.on_episode_end(event)
+        """Note the returns."""
+        with self._lock:
+            self._episodes.add(Ended.of(event), event.tick)
+
+    def on_episodes_aborted(self, event: EpisodesAborted) -> None:
+        """Note them, since too many would make the mean return wrong."""
+        with self._lock:
+            if event.reason is None and (count := self._episodes.count_cut(event)):
+                self._episodes.add_cut(count)
 
     def _show_if_due(self, event: Event) -> None:
         """Show the figures, if it is time."""
         if self.bus.clock.seconds >= self._next:
-            self._show()
+            with self._lock:
+                if self.bus.clock.seconds >= self._next:  # or another thread has just shown them
+                    self._show()
 
-    on_env_step = on_train_result = _show_if_due
+    on_env_step = on_rollout_end = on_train_result = _show_if_due
 
-    @local_only
     def on_algorithm_end(self, event: AlgorithmEnd) -> None:
         """Show the last figures, with the status and its reason."""
-        self._show(event.status + (f": {event.reason}" if event.reason else ""))
+        with self._lock:
+            self._show(event.status + (f": {event.reason}" if event.reason else ""))
         self.close()
 
     def close(self) -> None:
@@ -116,13 +126,18 @@ class Progress(Callback):
             if total and not ending:
                 left = max(total - clock.steps, 0) * seconds / steps
                 parts.append(f"{timedelta(seconds=round(min(left, 1e10)))} left")
-        if (mean := self._episodes.figures().get("episode_return_mean")) is not None:
+        if (mean := self._figures().get("episode_return_mean")) is not None:
             parts.append(f"return {number(mean)}")
         return printable(", ".join([*parts, ending] if ending else parts))
 
+    def _figures(self) -> dict[str, Any]:
+        """Those of `Metrics` reach back before a resume, and over all ranks."""
+        for handler in self.bus.handlers:
+            if isinstance(handler, Metrics) and handler.source == "train":
+                return dict(handler.peek())
+        return self._episodes.figures()
+
     def _show(self, ending: str | None = None) -> None:
-        if self.bus.rank:
-            return
         file, clock = self._file or sys.stderr, self.bus.clock
         name, text = printable(self.bus.run_name or "run"), self._describe(ending)
         if not file.isatty():

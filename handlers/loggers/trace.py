@@ -1,62 +1,77 @@
 """The handler that records a run, one line of JSON per event."""
 
-import threading
-import time
-import warnings
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
-import orjson
-
 from rlbus.events import (
+    FILTERS,
+    AlgorithmEnd,
+    AlgorithmInit,
     Bus,
+    CheckpointLoaded,
+    CheckpointSaved,
     EnvAction,
+    EnvironmentCreated,
     EnvReset,
     EnvStep,
+    Episode,
     EpisodeAborted,
     EpisodeCreated,
     EpisodeEnd,
+    EpisodeEvent,
+    EpisodesAborted,
     EpisodesEnded,
     EpisodeStart,
     EpisodeStep,
     Event,
     Priority,
-    StepEvent,
+    RolloutEvent,
+    StepRecorded,
+    Subscription,
+    TrainResult,
 )
-from rlbus.traces.format.encoding import encode
-from rlbus.traces.format.lines import Lines
-from rlbus.traces.format.writing import Marks, TraceFile, checked_path
+from rlbus.traces import TraceWriter, trace_path
 from rlbus.utils.checks import check_choice
 from rlbus.utils.types import StrPath
 
-_STEPS = (EnvReset, EnvAction, EnvStep, EpisodeStep)
+_FEW_SLOTS = 256
+_STEPS = (EnvReset, EnvAction, EnvStep, EpisodeStep, StepRecorded)
 _SINGLES = (EpisodeCreated, EpisodeStart, EpisodeEnd, EpisodeAborted)
-_ENDS_TO_JUDGE, _LARGE_SHARE = 2000, 0.2
+_COUNTED = (
+    *(AlgorithmInit, AlgorithmEnd, CheckpointSaved, CheckpointLoaded, EnvironmentCreated),
+    *(TrainResult, EpisodeEnd, EpisodesEnded),
+)
 
 
 class Trace:
     """Appends a line to `path` for each event, or sends it to your structlog `logger`.
 
-    The file is opened when the trace is added to a bus, and a line is with the operating system
-    before `emit` returns. Among ranks, only rank 0 writes.
+    A line is with the operating system before `emit` returns. A config's secrets are left out. A
+    file takes one writer, and a second gets a `RuntimeError` at its first event. Among ranks, rank
+    0 writes, and adds every rank's training episodes when they are pooled for a result.
 
     Args:
         path: The file. Its folder is made if it is missing.
         steps: Whether to record step events and `EpisodeStep` too.
         logger: A structlog logger, in place of `path`.
-        episodes: `"each"` gives an episode three lines, and warns once if those take a large share
-            of the run. `"batched"` gives one line to all that end on one step, with their returns,
-            lengths and flags, and without their ids, durations and `custom_data`.
+        episodes: `"each"` gives an episode three lines. `"batched"` gives one line to all that end
+            on one step, with their returns, lengths, flags and custom numbers, and without their
+            ids and durations. `"auto"` is `"each"` until it meets more than 256 slots.
+        exclude: More classes of event to leave out, such as `LearnOnBatch`.
 
     Attributes:
         path: As given, or `None`.
 
     Raises:
         TypeError: Both or neither of `path` and `logger` are given.
-        ValueError: `path` ends in `.gz`, or `episodes` is neither of the two.
+        ValueError: `path` ends in `.gz`, `episodes` is none of the three, or `exclude` covers an
+            event from which a run's figures are read.
     """
 
     priority = Priority.LOG
+    rank_zero_only = True
+    reads_steps = False
+    refuses_filters = FILTERS
 
     def __init__(
         self,
@@ -64,50 +79,56 @@ class Trace:
         steps: bool = False,
         *,
         logger: Any = None,
-        episodes: Literal["each", "batched"] = "each",
+        episodes: Literal["auto", "each", "batched"] = "auto",
+        exclude: type[Event] | Iterable[type[Event]] = (),
     ) -> None:
         if (path is None) == (logger is None):
             raise TypeError("Trace takes either a path or a logger")
-        self.path = None if path is None else checked_path(path)
-        self._is_batched = check_choice("episodes", episodes, ("each", "batched")) == "batched"
-        self.exclude = () if steps else _STEPS
-        self.passive_to = _SINGLES if self._is_batched else ()
-        self._steps, self._logger = steps, logger
-        self._lock = threading.RLock()  # keeps the lines in the order of their `seq`
-        self._lines: Lines | None = None
-        self._file: TraceFile | None = None
-        self._marks = Marks()
-        self._send: Callable[..., object] = self._to_logger
-        self._cost = _Cost()
+        self.path = None if path is None else trace_path(path)
+        self._episodes = check_choice("episodes", episodes, ("auto", "each", "batched"))
+        given = tuple(exclude) if isinstance(exclude, Iterable) else (exclude,)
+        if needed := [cls.__name__ for cls in _COUNTED if issubclass(cls, given)]:
+            raise ValueError(f"a trace's figures would be wrong without {', '.join(needed)}")
+        self._unwanted = given + (() if steps else _STEPS)
+        self.exclude = (*self._unwanted, *_SINGLES, RolloutEvent)
+        self._logger = logger
+        self._writer: TraceWriter | None = None
+        self._singles: list[Subscription] = []
+        self._pooled: Sequence[tuple[int, EpisodesEnded]] = ()
 
     def attach(self, bus: Bus) -> None:
         """Open the file. Raises `ValueError` if this trace is on a bus already."""
-        with self._lock:
-            if self._lines is not None:
-                raise ValueError("this Trace is on a bus already; give each bus its own")
-            lines = Lines(bus)
-            if self.path is not None and not bus.rank:
-                import structlog  # slow to import, and not every program traces
-
-                self._file = TraceFile(self.path, lines.identity)
-                # Built directly, so that the application's configuration has no say in it.
-                self._send = structlog.BoundLogger(self._file, [_render], {}).write
-            self._lines, self._marks = lines, Marks()
+        if self._writer is not None:
+            raise ValueError("this Trace is on a bus already; give each bus its own")
+        self._bus = bus
+        self._writer = TraceWriter(bus, None if bus.rank else self.path, logger=self._logger)
+        self._pooled = () if bus.ranks is None else bus.ranks.endings
+        if self._episodes != "batched" and not bus.rank:
+            # Apart from the rest, since episodes are built for as long as anyone hears of them.
+            self._singles = [
+                bus.subscribe(cls, self._write_single, Priority.LOG, name="Trace.on_event")
+                for cls in _SINGLES
+                if not issubclass(cls, self._unwanted)
+            ]
 
     def on_event(self, event: Event) -> None:
         """Record the event."""
-        if isinstance(event, StepEvent):
-            if self._wants(event):
-                self._write(event)
-        elif self._is_batched:
-            if not isinstance(event, _SINGLES) or _needs_own_line(event):
-                self._write(event)
-        elif isinstance(event, EpisodeEnd) and event.more:
-            began = time.perf_counter()
-            self._write(event)
-            self._cost.add(began)
-        else:
-            self._write(event)
+        writer, ranks = self._writer, self._bus.ranks
+        if writer is None:
+            return
+        if ranks is not None and ranks.endings is not self._pooled:
+            self._pooled = ranks.endings
+            for rank, ended in self._pooled:
+                writer.write(ended, singly=bool(self._singles), rank=rank)
+        if isinstance(event, EpisodesEnded):
+            self._meet(len(event.slots))
+            if ranks is None or event.source != "train":
+                writer.write(event, singly=bool(self._singles))
+            return
+        if isinstance(event, EnvironmentCreated):
+            self._meet(event.num_envs)
+        if not (self._singles and isinstance(event, EpisodesAborted)):
+            writer.write(event)
 
     def detach(self, bus: Bus) -> None:
         """As `close`."""
@@ -115,60 +136,27 @@ class Trace:
 
     def close(self) -> None:
         """Close the file."""
-        with self._lock:
-            file, self._file, self._lines = self._file, None, None
-            if file is not None:
-                file.close()
+        self._drop_singles()
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            writer.close()
 
-    def _wants(self, event: StepEvent) -> bool:
-        if isinstance(event, EpisodesEnded):
-            return not event.announced or (self._is_batched and event.agent_ids is None)
-        return self._steps or isinstance(event, _STEPS)  # those come only if `exclude` was changed
+    def _write_single(self, event: EpisodeEvent) -> None:
+        if self._bus.rank:
+            self._drop_singles()
+        elif isinstance(event, EpisodeStart) and isinstance(event.env_index, int):
+            self._meet(event.env_index + 1)  # the environment may be older than this trace
+        comes_in_a_batch = isinstance(event, EpisodeEnd) and isinstance(event.episode, Episode)
+        if self._singles and self._writer is not None and not comes_in_a_batch:
+            try:
+                self._writer.write(event)
+            except OSError:
+                return  # the next event meets it too, under the `on_error` that the user chose
 
-    def _write(self, event: Event) -> None:
-        with self._lock:
-            if (lines := self._lines) is not None and not lines.bus.rank:
-                for line in lines.of(event):
-                    self._send(line)
+    def _meet(self, slots: int) -> None:
+        if slots > _FEW_SLOTS and self._episodes == "auto":
+            self._drop_singles()
 
-    def _to_logger(self, line: dict[str, Any]) -> None:
-        assert self._lines is not None
-        identity = self._lines.identity()
-        fields = orjson.loads(self._marks.add(encode(line), identity))
-        self._logger.info(fields.pop("event"), **fields)
-        self._marks.written(identity)
-
-
-def _needs_own_line(event: Event) -> bool:
-    """Say whether a batched trace would otherwise lose an ending, or a game's agents."""
-    if isinstance(event, EpisodeEnd):
-        return not event.in_batch or event.episode.agent_id is not None
-    return isinstance(event, EpisodeAborted) and not event.closing and len(event.episode) > 0
-
-
-class _Cost:
-    """Warns once if the lines of episodes that end in crowds take a large share of the time."""
-
-    def __init__(self) -> None:
-        self._since, self._spent, self._ends = 0.0, 0.0, 0
-        self._has_warned = False
-
-    def add(self, began: float) -> None:
-        """Note one episode's last line. Its two earlier ones are taken to cost as much."""
-        now = time.perf_counter()
-        self._since, self._spent = self._since or began, self._spent + 3 * (now - began)
-        self._ends += 1
-        if self._ends == _ENDS_TO_JUDGE and not self._has_warned:
-            share = min(self._spent / (now - self._since), 1)
-            self._since, self._spent, self._ends = 0.0, 0.0, 0
-            self._has_warned = share >= _LARGE_SHARE
-            if self._has_warned:
-                warnings.warn(
-                    f"Trace spends about {share:.0%} of the run on lines for single episodes; "
-                    'Trace(path, episodes="batched") writes one for all that end on a step',
-                    stacklevel=2,
-                )
-
-
-def _render(logger: Any, method: str, entry: Any) -> bytes:
-    return encode(entry["event"])
+    def _drop_singles(self) -> None:
+        while self._singles:
+            self._singles.pop().cancel()

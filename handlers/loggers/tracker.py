@@ -1,21 +1,36 @@
 """The base of the handlers that send a run's results to an experiment tracker."""
 
+import threading
 import time
 import warnings
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from attrs import evolve
 
 from rlbus.events import AlgorithmEnd, AlgorithmInit, Bus, EvaluateEnd, Priority, TrainResult
-from rlbus.events.bus.hooks import local_only
 from rlbus.handlers.callback import Callback
 from rlbus.handlers.results import flat_numbers
-from rlbus.traces.format.encoding import as_plain
+from rlbus.traces import as_recorded, without_secrets
+
+NEEDS_THE_END = ("source", "every", "once")
+"""The filters that would have a failed run recorded as completed, with no config."""
 
 _QUICK_SECONDS = 1.0
 _REST = 10  # after a slow failure, as a multiple of what it took
+_MAX_UNSENT = 10_000
+
+
+class Row(NamedTuple):
+    """The numbers of one result."""
+
+    step: int
+    time: float
+    numbers: dict[str, float]
 
 
 class Tracker(Callback, ABC):
@@ -26,63 +41,82 @@ class Tracker(Callback, ABC):
     """
 
     priority = Priority.LOG
+    hears_relayed = False
+    rank_zero_only = True
 
     def __init__(self) -> None:
         self._init: AlgorithmInit | None = None
+        self._config: Any = None  # as given, to find its secrets in other text
         self._open_id: str | None = None
+        self._unsent = deque[Row](maxlen=_MAX_UNSENT)
+        self._restored: dict[str, float] | None = None
+        self._undone_after: int | None = None  # until the tracker has been told
         self._has_warned = False
         self._rest_until = 0.0
+        self._turn = threading.RLock()  # any thread may emit a result
 
     @abstractmethod
     def _open(self, run_id: str, name: str | None, config: dict[str, Any]) -> None:
         """Begin the tracker's run for this `bus.run_id`, or take it up again."""
 
     @abstractmethod
-    def _write(self, step: int, numbers: dict[str, float]) -> None:
+    def _write(self, row: Row) -> None:
         """Send one result."""
 
     @abstractmethod
     def _finish(self, end: AlgorithmEnd) -> None:
         """Record how the run ended, and let go of it."""
 
+    def _drop_after(self, step: int) -> None:
+        """Take back the points that a restore undid, if the tracker can."""
+
     def _write_video(self, step: int, path: Path) -> None:
         """Send a video, if the tracker takes them."""
+
+    def _is_open(self) -> bool:
+        return self._open_id == self.bus.run_id
 
     def _step(self) -> int:
         return self.bus.clock.steps or self.bus.clock.iterations
 
-    @local_only
+    def _hidden(self, text: str) -> str:
+        return str(without_secrets(text, self._config))
+
     def on_algorithm_init(self, event: AlgorithmInit) -> None:
         """Keep the run's name and config, as they are now."""
-        config = as_plain({} if event.config is None else event.config)
+        self._config = event.config
+        config = as_recorded({} if event.config is None else event.config)
         config = config if isinstance(config, dict) else {"config": config}
-        self._init = AlgorithmInit(name=str(event.name), config=config)
+        self._init = AlgorithmInit(name=self._hidden(str(event.name)), config=config)
         self._has_warned = False
 
-    @local_only
     def on_train_result(self, event: TrainResult) -> None:
         """Send every number in the result. Those of another source get its name before theirs."""
         with self._guarded():
-            if self._is_ready():
-                prefix = "" if event.source == "train" else f"{event.source}/"
-                self._write(self._step(), flat_numbers(event.result, prefix))
+            self._follow_restore()
+            prefix = "" if event.source == "train" else f"{event.source}/"
+            found = flat_numbers(event.result, prefix)
+            numbers = {as_utf8(key): float(value) for key, value in found.items()}
+            self._unsent.append(Row(self._step(), time.time(), numbers))
+            if time.monotonic() >= self._rest_until:
+                self._catch_up()
 
-    @local_only
     def on_evaluate_end(self, event: EvaluateEnd) -> None:
         """Send the evaluation's video."""
-        with self._guarded():
-            if event.video is not None and self._is_ready():
+        if event.video is not None and time.monotonic() >= self._rest_until:
+            with self._guarded():
+                self._catch_up()
                 self._write_video(self._step(), Path(event.video))
 
-    @local_only
     def on_algorithm_end(self, event: AlgorithmEnd) -> None:
         """Record the run's status and reason."""
         # A script that restores only to play must not rewrite how the training ended.
-        if not self.bus.resumed or event.status == "failed":
+        is_news = not self.bus.resumed or event.status == "failed"
+        if is_news and self._open_id != self.bus.run_id:
             with self._guarded():
-                self._is_ready()
-        self._end(event)
-        self._init = None
+                self._catch_up()
+        self._end(evolve(event, reason=event.reason and self._hidden(event.reason)))
+        self._init = self._config = None
 
     def detach(self, bus: Bus) -> None:
         """As `close`."""
@@ -92,18 +126,36 @@ class Tracker(Callback, ABC):
         """End, as completed, a run that no `AlgorithmEnd` has ended."""
         self._end(AlgorithmEnd())
 
-    def _is_ready(self) -> bool:
-        """Open the run if need be, and tell whether to send."""
-        bus, init = self.bus, self._init
-        if bus.rank or time.monotonic() < self._rest_until:
-            return False
-        if self._open_id != bus.run_id:
-            self.close()
+    def _follow_restore(self) -> None:
+        restored = self.bus.clock.restored
+        if restored is not None and restored is not self._restored:
+            self._restored = restored
+            self._undone_after = step = int(restored["steps"] or restored["iterations"])
+            while self._unsent and self._unsent[-1].step > step:
+                self._unsent.pop()
+
+    def _catch_up(self) -> None:
+        """Open the run if need be, and send what waits."""
+        if not self._is_open():
+            self._let_go(AlgorithmEnd())
+            bus, init = self.bus, self._init
             self._open(bus.run_id, init.name if init else bus.run_name, init.config if init else {})
             self._open_id = bus.run_id
-        return True
+        if self._undone_after is not None:
+            self._drop_after(self._undone_after)
+            self._undone_after = None
+        while self._unsent:
+            self._write(self._unsent[0])
+            self._unsent.popleft()
 
     def _end(self, end: AlgorithmEnd) -> None:
+        if self._unsent:
+            with self._guarded():
+                self._catch_up()
+            self._unsent.clear()
+        self._let_go(end)
+
+    def _let_go(self, end: AlgorithmEnd) -> None:
         if self._open_id is not None:
             self._open_id = None
             with self._guarded():
@@ -113,7 +165,8 @@ class Tracker(Callback, ABC):
     def _guarded(self) -> Iterator[None]:
         began = time.monotonic()
         try:
-            yield
+            with self._turn:
+                yield
         except Exception as error:
             # A server that is down makes each call wait out its timeout.
             if (took := time.monotonic() - began) > _QUICK_SECONDS:
@@ -121,7 +174,13 @@ class Tracker(Callback, ABC):
             if not self._has_warned:
                 self._has_warned = True
                 warnings.warn(
-                    f"{type(self).__name__} failed at step {self._step():,}, and lacks what comes "
-                    f"until it works again; training goes on. {type(error).__name__}: {error}",
+                    f"{type(self).__name__} failed at step {self._step():,}; training goes on, and "
+                    "it gets the results if it works again before the run ends. "
+                    f"{type(error).__name__}: {self._hidden(str(error))}",
                     stacklevel=3,
                 )
+
+
+def as_utf8(text: str) -> str:
+    """Spell out lone surrogates, for which a tracker refuses a whole batch."""
+    return text.encode(errors="backslashreplace").decode()

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -12,11 +11,11 @@ from rlbus.adapters import Stream
 from rlbus.adapters.gymnasium import wrap
 from rlbus.connectors import ConnectorError, FrameStack, MeanStdFilter, NormalizeActions, Pipeline
 from rlbus.events import Bus, Episode, EpisodeEnd, EpisodesEnded
-from rlbus.handlers import Metrics, Trace
+from rlbus.handlers import Checkpoint, EarlyStop, Metrics, Trace
 from rlbus.traces import replay
 from support.counting import collect
 from support.libraries import STRICT, every_library, transfers
-from support.runs import result
+from support.runs import Corridor, result
 from support.traces import rlbus  # noqa: F401
 
 SLOTS = 4096
@@ -124,7 +123,7 @@ def test_a_batched_trace_is_ten_times_smaller_and_tells_the_same(tmp_path, rlbus
     outcome, told = rollout(12, 1024), {}
     for kind in ("each", "batched"):
         trace, table = tmp_path / f"{kind}.jsonl", tmp_path / f"{kind}.csv"
-        with Bus() as bus, warnings.catch_warnings(action="ignore"):
+        with Bus() as bus:
             bus.add(Trace(trace, episodes=kind))
             with bus.run("run"):
                 play(bus, *outcome)
@@ -140,25 +139,44 @@ def test_a_batched_trace_is_ten_times_smaller_and_tells_the_same(tmp_path, rlbus
     assert told["each"][0] > 10 * told["batched"][0] and told["each"][1] == told["batched"][1]
 
 
-@pytest.mark.slow
-def test_a_trace_of_single_episodes_warns_once_when_they_come_in_crowds(bus, tmp_path):
-    bus.add(Trace(tmp_path / "trace.jsonl"))
-    with pytest.warns(UserWarning, match='episodes="batched"') as caught:
-        play(bus, *rollout(20, SLOTS))
-    assert len(caught) == 1
-
-
-def test_episodes_that_a_time_limit_above_aborts_are_counted_and_warned_of(bus):
+def test_episodes_that_a_time_limit_above_aborts_are_counted_and_leave_no_mean(bus):
     bus.add(Metrics())
     cut = 0
     with gym.wrappers.TimeLimit(wrap(gym.make("CartPole-v1"), bus), 20) as env:
         env.action_space.seed(0)
-        with pytest.warns(UserWarning, match="aborted by a reset.*TimeLimit") as caught:
-            for seed in range(100):
-                env.reset(seed=seed)
-                while not any(flags := env.step(env.action_space.sample())[2:4]):
-                    pass
-                cut += not flags[0]
-            env.reset()
-        assert len(caught) == 1
-        assert (result(bus)["episodes_aborted"], bus.clock.episodes) == (cut, 100 - cut)
+        for seed in range(100):
+            env.reset(seed=seed)
+            while not any(flags := env.step(env.action_space.sample())[2:4]):
+                pass
+            cut += not flags[0]
+        env.reset()
+        with pytest.warns(UserWarning, match="no episode figures.*time limit"):
+            found = result(bus)
+        assert (found["episodes_aborted"], bus.clock.episodes) == (cut, 100 - cut)
+        assert "episode_return_mean" not in found.keys() | result(bus).keys()
+
+
+@pytest.mark.filterwarnings("ignore:Metrics gives no episode figures")
+@pytest.mark.parametrize("rule", ["EarlyStop", "Checkpoint"])
+def test_a_rule_does_not_wait_for_a_mean_that_resets_keep_away(bus, rule, tmp_path):
+    metric = "episode_return_mean"
+    bus.add(Metrics())
+    is_stop = rule == "EarlyStop"
+    bus.add(EarlyStop(metric, at_least=9) if is_stop else Checkpoint(tmp_path, best=metric))
+    env = wrap(Corridor(3), bus)
+
+    def play(steps):
+        env.reset()
+        for _ in range(steps):
+            env.step(0)
+
+    play(3)
+    assert result(bus)[metric] == 3
+    for _ in range(4):
+        play(2)
+    for _ in range(20):  # one burst of resets proves nothing
+        assert metric not in result(bus)
+    with pytest.raises(ValueError, match=f"{rule} waits for {metric!r}.*time limit"):
+        for _ in range(9):
+            play(2)
+            result(bus)

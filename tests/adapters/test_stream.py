@@ -179,7 +179,11 @@ def test_a_stream_resumes_in_the_middle_of_its_episodes(tmp_path):
                 checkpoint.restore(slots=True)
             ends = collect(bus)
             steps = play(stream, sim, 4, finals=False)
-            return [(s.obs, s.next_obs) for s in steps], [e.episode.get_return() for e in ends]
+            return (
+                [s.obs for s in steps],
+                [(e.episode.get_return(), e.episode.get_observations(-1)) for e in ends],
+                steps[0].next_obs,
+            )
 
     ahead = Counters(NUMPY)
     ahead.reset()

@@ -3,16 +3,21 @@
 import random
 import subprocess
 import sys
+import threading
 import zipfile
+from collections import OrderedDict, defaultdict, deque
 from pathlib import Path
+from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 
+from rlbus.connectors import MeanStdFilter, Pipeline
 from rlbus.events import Bus
 from rlbus.handlers import Checkpoint, CheckpointError
 from rlbus.utils import archive
-from support.runs import Holder, result
+from support.runs import Corridor, Holder, result
 
 FORMAT_1 = Path(__file__).parents[1] / "formats" / "v1" / "checkpoint"
 
@@ -145,6 +150,28 @@ def test_a_model_that_does_not_fit_changes_nothing(torch, bus, tmp_path):
     assert (model[0].weight.item(), bus.clock.iterations) == (before, 0)
 
 
+@pytest.mark.slow
+def test_a_model_that_fits_is_undone_if_a_later_object_does_not(torch, tmp_path):
+    with Bus() as first:
+        objects = {"actor": torch.nn.Linear(1, 1), "critic": torch.nn.Linear(1, 1)}
+        first.add(Checkpoint(tmp_path, objects=objects))
+        result(first)
+    objects = {"actor": torch.nn.Linear(1, 1), "critic": torch.nn.Linear(1, 2)}
+    before = objects["actor"].weight.item()
+    with pytest.raises(CheckpointError, match="critic"):
+        Checkpoint(tmp_path, objects=objects).restore()
+    assert objects["actor"].weight.item() == before
+
+
+def test_large_arrays_of_any_layout_come_back(tmp_path):
+    grid = np.arange(6000.0).reshape(20, 300)
+    given = [grid, grid.T, grid[::2, ::-1], grid.astype(">i4"), np.array(["text"]), np.str_("")]
+    given += [np.zeros(3, [("a", "i1"), ("b", "f8", 2)]), np.zeros((0, 2), "M8[s]")]
+    found = round_trip(tmp_path, Holder(given), Holder()).state["value"]
+    for one, expected in zip(found, given, strict=True):
+        np.testing.assert_array_equal(one, expected, strict=True)
+
+
 def test_objects_and_states_have_no_size_limit(bus, tmp_path, monkeypatch):
     monkeypatch.setattr(archive, "MAX_BYTES", 20_000)
     model, handler = Holder(np.arange(9000)), Holder(np.arange(8000))
@@ -157,20 +184,21 @@ def test_objects_and_states_have_no_size_limit(bus, tmp_path, monkeypatch):
     assert [zipfile.is_zipfile(file) for file in (path / "objects").iterdir()] == [True]
 
 
-def test_the_generators_come_back_only_if_asked(bus, tmp_path):
-    bus.add(checkpoint := Checkpoint(tmp_path, random_state=True))
+def test_the_generators_come_back_unless_they_are_not_wanted(bus, tmp_path):
+    bus.add(checkpoint := Checkpoint(tmp_path))
     random.gauss(0, 1), np.random.normal()  # each now holds a second value back
     checkpoint.save()
     expected = [random.gauss(0, 1), np.random.normal()]
     checkpoint.restore()
     assert [random.gauss(0, 1), np.random.normal()] == expected
     with Bus() as other:
-        other.add(plain := Checkpoint(tmp_path))
+        other.add(plain := Checkpoint(tmp_path, random_state=False))
         plain.restore()
         assert random.gauss(0, 1) != expected[0]
         plain.save()
-    with pytest.warns(UserWarning, match="without random_state=True"):
-        checkpoint.restore()
+    before = random.getstate()
+    checkpoint.restore()
+    assert random.getstate() == before
 
 
 @pytest.mark.parametrize("as_object", [False, True])
@@ -192,6 +220,8 @@ def test_mistakes(tmp_path):
     ]:
         with pytest.raises(TypeError, match=cause):
             Checkpoint(tmp_path, **options)
+    with pytest.raises(ValueError, match=r"names \['bufer'\], and objects has \['buffer'\]"):
+        Checkpoint(tmp_path, objects={"buffer": Holder()}, allow_nonfinite="bufer")
 
 
 @pytest.fixture
@@ -214,10 +244,14 @@ def test_on_no_bus_it_gives_the_weights_alone(trained, metric):
 
 
 @pytest.mark.parametrize("rule", [{"best": "y"}, {"best": "x", "mode": "min"}])
-def test_a_best_that_was_not_kept_does_not_give_the_latest(trained, rule):
+@pytest.mark.parametrize("is_on_a_bus", [False, True])
+def test_a_best_that_was_not_kept_does_not_give_the_latest(bus, trained, rule, is_on_a_bus):
     checkpoint = Checkpoint(trained, objects={"model": Holder()}, **rule)
+    if is_on_a_bus:
+        bus.add(checkpoint)
     with pytest.raises(CheckpointError, match="it has one for: best='x', mode='max'"):
         checkpoint.restore(checkpoint.best)
+    assert checkpoint.restore().name == "checkpoint-000003"
 
 
 def test_what_a_checkpoint_lacks_is_named_with_the_remedy(trained, tmp_path):
@@ -229,3 +263,137 @@ def test_what_a_checkpoint_lacks_is_named_with_the_remedy(trained, tmp_path):
     ]:
         with pytest.raises(CheckpointError, match=cause):
             checkpoint.restore()
+
+
+def test_a_run_that_saved_files_can_move_to_objects(bus, tmp_path):
+    def load(folder):
+        model.state["value"] = (folder / "w.txt").read_text()
+
+    bus.add(checkpoint := Checkpoint(tmp_path, objects={"model": (model := Holder())}, load=load))
+    checkpoint.restore(FORMAT_1)
+    path = checkpoint.save()
+    Checkpoint(tmp_path, objects={"model": (served := Holder())}).restore(path)
+    assert served.state == {"value": "weights"}
+
+
+def round_trip(directory, saved, live):
+    with Bus() as bus:
+        bus.add(Checkpoint(directory, objects={"one": saved}))
+        result(bus)
+    Checkpoint(directory, objects={"one": live}).restore()
+    return live
+
+
+class Moments(NamedTuple):
+    mean: object
+    count: int
+
+
+class Transition(NamedTuple):
+    obs: int
+    reward: float
+
+
+def test_a_state_comes_back_in_the_containers_that_it_had(tmp_path):
+    def state(number, rows):
+        return {
+            "chain": (Moments(Moments(np.full(2, number), 1), number), ()),
+            "frozen": MappingProxyType({"inner": OrderedDict(b=number, a=2)}),
+            "counts": defaultdict(list, seen=[number]),
+            "history": [Moments(0, number)] * rows,
+            "buffer": deque([Transition(number, 0.5)] * rows, 5),
+        }
+
+    found = round_trip(tmp_path, Holder(state(7, 2)), Holder(state(0, 0))).state["value"]
+    assert repr(found) == repr(state(7, 2))
+    assert {type(one) for one in (found["chain"][0].mean, *found["history"])} == {Moments}
+    assert (found["buffer"][1].reward, found["counts"]["new"]) == (0.5, [])
+
+
+@pytest.mark.slow
+def test_an_optax_state_goes_on(tmp_path):
+    optax = pytest.importorskip("optax")
+    optimizer, weights = optax.adam(0.1), {"w": np.ones(2, np.float32)}
+    fresh = optimizer.init(weights)
+    trained = optimizer.update(weights, fresh)[1]
+    found = round_trip(tmp_path, Holder(trained), Holder(fresh)).state["value"]
+    assert repr(optimizer.update(weights, found)) == repr(optimizer.update(weights, trained))
+
+
+@pytest.mark.slow
+def test_lazy_layers_save_and_restore_before_their_first_pass(torch, bus, tmp_path):
+    def lazy():
+        return torch.nn.ModuleList([torch.nn.LazyLinear(3), torch.nn.LazyBatchNorm1d()])
+
+    trained, fresh, given = lazy(), lazy(), torch.ones(1, 4)
+    bus.add(Checkpoint(tmp_path, objects={"model": trained}))
+    with bus.run("lazy"):
+        expected = trained[0](given)  # and the other is never used
+        result(bus)
+    with pytest.raises(ZeroDivisionError):
+        Checkpoint(tmp_path, objects={"model": fresh}, load=lambda folder: 1 / 0).restore()
+    assert fresh[0].has_uninitialized_params()
+    Checkpoint(tmp_path, objects={"model": fresh}).restore()
+    assert torch.equal(fresh[0](given), expected) and fresh[1].has_uninitialized_params()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # torch.compile's own imports
+def test_a_compiled_model_is_served_plain_and_the_reverse(torch, tmp_path):
+    def plain():
+        return torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+
+    def partly():
+        return torch.nn.Sequential(torch.compile(plain()[0], backend="eager"), plain()[1])
+
+    def whole():
+        return torch.compile(plain(), backend="eager")
+
+    for number, (saved, live) in enumerate([(whole, plain), (plain, whole), (partly, whole)]):
+        found = round_trip(tmp_path / str(number), model := saved(), live())
+        assert all(map(torch.equal, found.parameters(), model.parameters()))
+
+
+@pytest.mark.slow
+def test_tied_weights_are_stored_once_and_equal_ones_stay_apart(torch, tmp_path):
+    def tied():
+        model = torch.nn.ModuleList([torch.nn.Linear(100, 100, bias=False)] * 4)
+        model.register_buffer("turned", model[0].weight.detach().T)
+        return model
+
+    found = round_trip(tmp_path / "tied", model := tied(), tied())
+    assert torch.equal(found[3].weight, model[0].weight) and found[0].weight is found[3].weight
+    (file,) = tmp_path.glob("tied/*/objects/*")
+    assert file.stat().st_size < 2 * 4 * 100 * 100 + 4000  # the weights, and the turned view
+    zeros = Holder([torch.zeros(1000), torch.zeros(1000)])
+    first, second = round_trip(tmp_path / "equal", zeros, Holder()).state["value"]
+    assert (first.add_(1).sum(), second.sum()) == (1000, 0)
+
+
+@pytest.mark.slow
+def test_the_generator_of_mps_is_kept(torch, bus, tmp_path, monkeypatch):
+    """No such device is here, so its two functions are stood in for."""
+    loaded = []
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "get_rng_state", lambda: torch.ByteTensor([len(loaded), 7]))
+    monkeypatch.setattr(torch.mps, "set_rng_state", lambda state: loaded.append(state.tolist()))
+    bus.add(checkpoint := Checkpoint(tmp_path))
+    checkpoint.save(), loaded.append("drawn"), checkpoint.restore()
+    assert loaded[:2] == ["drawn", [0, 7]] and loaded[-1] == [0, 7]
+
+
+def test_a_save_does_not_rewind_the_generators_under_another_thread(bus, tmp_path, monkeypatch):
+    draws, asked, drawn, save = [], threading.Event(), threading.Event(), Pipeline.save
+
+    def sample():
+        asked.wait(60), draws.append(np.random.random()), drawn.set()
+
+    def save_slowly(*arguments):
+        asked.set(), drawn.wait(60), save(*arguments)
+
+    monkeypatch.setattr(Pipeline, "save", save_slowly)
+    bus.add(Pipeline([MeanStdFilter()]).setup(Corridor.observation_space, Corridor.action_space))
+    bus.add(checkpoint := Checkpoint(tmp_path))
+    (thread := threading.Thread(target=sample)).start()
+    checkpoint.save(), thread.join()
+    assert drawn.is_set() and np.random.random() != draws[0]

@@ -4,12 +4,11 @@ import signal
 import subprocess
 import sys
 import threading
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
-from rlbus import kernels
+from rlbus import __version__, kernels
 from rlbus.cli import main as cli
 from rlbus.cli import shared
 from rlbus.events import TrainResult
@@ -19,7 +18,7 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs pipes and signals")
 
 
 def test_help_and_version(rlbus):
-    assert rlbus("--version").out == f"rlbus {version('rlbus')}\nkernels: {kernels.describe()}\n"
+    assert rlbus("--version").out == f"rlbus {__version__}\nkernels: {kernels.describe()}\n"
     assert "Examples:\n" in rlbus("--help").out
     for command in cli.rlbus.commands:
         assert f"Examples:\n    rlbus {command} " in rlbus(command, "--help").out
@@ -44,6 +43,8 @@ def test_the_summary_as_text(resumed, rlbus):
         "failures none",
         "non-finite none",
         "time sampling 9 s (50%), learning 6 s (33%), evaluating 3 s (17%), other 0 s (0%)",
+        "results first last lowest (step) highest (step)",
+        "loss 0.5 0.25 0.25 (40) 0.5 (20)",
     ]
 
 

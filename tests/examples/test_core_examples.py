@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from rlbus.connectors import Pipeline
+from rlbus.handlers import Checkpoint
 from rlbus.traces import read_trace
 
 pytestmark = pytest.mark.slow
@@ -28,8 +29,10 @@ def data(path, event):
 
 def test_quickstart_and_serving_its_pipeline(tmp_path):
     run("quickstart", tmp_path)
-    assert len(data(tmp_path / "runs/cartpole.jsonl", "train_result")) == 10
-    assert Pipeline.load(tmp_path / "runs/pipeline.npz")[0].count == 8 * 1001
+    # Ten rounds hold 8,000 steps with the resets, which do not count.
+    assert len(data(tmp_path / "runs/cartpole/trace.jsonl", "train_result")) == 11
+    latest = Checkpoint(tmp_path / "runs/cartpole/checkpoints").latest
+    assert Pipeline.load(latest)[0].count == 8 * 1101
     assert re.findall(r"action (\d)", run("serve", tmp_path))[1:] == ["0", "0"]
 
 
@@ -65,3 +68,5 @@ def test_ppo_learns_cartpole_and_plays_from_the_file(tmp_path):
     played = re.findall(r"[\d.]+", printed.split("saved pipeline:")[1].splitlines()[0])
     assert len(played) == 10
     assert np.mean(np.array(played, float)) >= 450
+    # Run again, it has nothing left to learn, and plays with the weights that it restores.
+    assert run("ppo_cartpole", tmp_path).splitlines() == printed.splitlines()[-2:]

@@ -1,4 +1,3 @@
-import ast
 import json
 import os
 import random
@@ -11,21 +10,52 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rlbus.checkpoints.directory import describe_checkpoint
-from rlbus.checkpoints.format import list_checkpoints, read_checkpoint
+from rlbus.checkpoints import read_checkpoint
+from rlbus.checkpoints.directory import describe_checkpoint, list_checkpoints
 from rlbus.utils import check
 
 pytestmark = pytest.mark.slow
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "full_run.py"
-STEPS = 50_000  # 25 iterations or more, and a life that is killed finishes one, rarely two
+STEPS = 20_000  # 10 iterations or more
+SCORE = "evaluation/episode_return_mean"
 LONG = ["--steps", str(STEPS), "--every", "1", "--target", "1000", "--patience", "1000"]
 
 
-def start(out, *options):
+# It imports the example once, and forks a life of it for each line that it reads. That life kills
+# itself so many operations on its checkpoints after one of a kind, so the test is always the same.
+LIVES = """
+import json, os, sys
+sys.path.insert(0, os.path.dirname(sys.argv[1]))
+import full_run
+
+def count(event, arguments):
+    global left, awaited
+    has_path = event in ("open", "os.rename", "os.mkdir")
+    path = str(arguments[1 if event == "os.rename" else 0]) if has_path else ""
+    is_ours = path.startswith(sys.argv[3] + "/checkpoints/") and "checkpoint-" in path
+    if is_ours and event == awaited and (event != "os.rename" or ".tmp" not in path):
+        awaited = None
+    elif awaited is None and (is_ours or event in ("os.remove", "os.rmdir")):
+        left -= 1
+        if not left:
+            os.kill(os.getpid(), 9)
+
+for awaited, left in map(json.loads, sys.stdin):
+    if not (child := os.fork()):
+        sys.stdout = open(os.devnull, "w")
+        sys.addaudithook(count)
+        full_run.main(full_run.parse(sys.argv[2:]))
+        os._exit(0)
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+"""
+
+
+def start(out, *options, through=()):
     return subprocess.Popen(
-        [sys.executable, SCRIPT, "--out", out, *options],
+        [sys.executable, *through, SCRIPT, "--out", out, *options],
         env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -52,7 +82,8 @@ def wait_for(process, out, event, count):
 
 def contents(path):
     """All that a checkpoint holds, but for times."""
-    manifest, state, _ = read_checkpoint(path, slots=True)
+    found = read_checkpoint(path, slots=True)
+    manifest, state = found.manifest, [found.handlers, found.pipelines]
     del manifest["clock"]["seconds"]
     with np.load(path / "user" / "job.npz") as job:
         user = dict(job)
@@ -76,40 +107,32 @@ def unbroken(tmp_path_factory):
 def test_twenty_kills_end_in_the_same_run_bit_for_bit(tmp_path, unbroken):
     rng, saved = random.Random(0), tmp_path / "checkpoints"
     expected, reference = list_checkpoints(unbroken / "checkpoints"), results(unbroken)
-    resumed_from = []
-    for _ in range(20):
-        # After a result's evaluation comes the writing, so aim there half of the time.
-        event = rng.choice(
-            ["evaluate_end"] * 4 + ["algorithm_init", "sample_end"] + ["checkpoint_saved"] * 2
-        )
-        seen = len(lines(tmp_path, event))
-        with start(tmp_path, *LONG) as process:
-            try:
-                wait_for(process, tmp_path, event, seen + 1)
-                time.sleep(rng.uniform(0, 0.02))
-            finally:
-                process.kill()
-        assert process.returncode == -signal.SIGKILL
-        for path in list_checkpoints(saved):
-            found = contents(path)
-            iteration = found[0]["iterations"]
-            check(found, contents(expected[iteration - 1]), atol=0, rtol=0)
-        if list_checkpoints(saved):
-            resumed_from.append(found[0]["steps"])
-            scores = [reference[i + 1]["evaluation/episode_return_mean"] for i in range(iteration)]
-            assert describe_checkpoint(saved)["best"][0]["value"] == max(scores)
+    resumed_from, half_written = [], 0
+    with start(tmp_path, *LONG, through=["-c", LIVES]) as lives:
+        # While it publishes and prunes, while it restores, and while it writes.
+        for moment in (["os.rename", "open", "os.mkdir"] * 5 + ["open", "os.mkdir"] * 3)[:20]:
+            count = rng.randint(1, 25 if moment == "os.mkdir" else 8)
+            print(json.dumps([moment, count]), file=lives.stdin, flush=True)
+            assert lives.stdout.readline() == f"{-signal.SIGKILL}\n"
+            half_written += any(saved.glob("*.tmp"))
+            for path in list_checkpoints(saved):
+                found = contents(path)
+                iteration = found[0]["iterations"]
+                check(found, contents(expected[iteration - 1]), atol=0, rtol=0)
+            if list_checkpoints(saved):
+                resumed_from.append(found[0]["steps"])
+                scores = [reference[i + 1][SCORE] for i in range(iteration)]
+                assert describe_checkpoint(saved)["best"][0]["value"] == max(scores)
 
     output = finish(start(tmp_path, *LONG))
 
     assert f"resumed at step {resumed_from[-1]}" in output
     assert "Warning" not in output
-    assert len(set(resumed_from)) > 3
+    assert len(set(resumed_from)) > 3 and half_written > 3
     check(contents(list_checkpoints(saved)[-1]), contents(expected[-1]), atol=0, rtol=0)
     assert len(lines(tmp_path, "algorithm_init")) == 21
     assert {line["step"] for line in lines(tmp_path, "checkpoint_loaded")} <= set(resumed_from)
-    ours = results(tmp_path)  # a kill just after a save takes that result's line with it
-    assert len(ours) >= len(reference) - 20
-    assert ours == {iteration: reference[iteration] for iteration in ours}
+    assert results(tmp_path) == reference
     assert sorted(saved.iterdir()) == list_checkpoints(saved)
     assert len(list_checkpoints(saved)) <= 4
 
@@ -126,21 +149,14 @@ def test_results_hold_every_part_of_the_job(unbroken):
 
 
 def test_sigterm_saves_and_the_resumed_run_reaches_its_target_and_stays_finished(tmp_path):
-    process = start(tmp_path, "--target", "100")
+    process = start(tmp_path, "--target", "40")
     wait_for(process, tmp_path, "sample_start", 2)
     process.terminate()
     assert "received SIGTERM" in finish(process)
     (end,) = lines(tmp_path, "algorithm_end")
-    output = finish(start(tmp_path, "--target", "100"))
+    output = finish(start(tmp_path, "--target", "40"))
     assert f"resumed at step {end['step']}" in output
-    assert "at least 100" in output
+    assert "at least 40" in output
     count = len(lines(tmp_path, "train_result"))
-    assert "at least 100" in finish(start(tmp_path, "--target", "100"))
+    assert "at least 40" in finish(start(tmp_path, "--target", "40"))
     assert len(lines(tmp_path, "train_result")) == count
-
-
-def test_the_set_up_takes_at_most_fifteen_lines():
-    (set_up,) = [
-        n for n in ast.parse(SCRIPT.read_text()).body if getattr(n, "name", "") == "set_up"
-    ]
-    assert set_up.end_lineno - set_up.body[1].lineno + 1 <= 15

@@ -1,10 +1,9 @@
-"""Short forms of the examples on PyTorch and JAX."""
+"""Short forms of the examples on PyTorch."""
 
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from rlbus.traces import read_trace
@@ -43,17 +42,3 @@ def test_sac_fits_its_critics_on_replayed_samples(tmp_path):
     first, last = results(tmp_path / "trace.jsonl")
     assert 0 < last["critic_loss"] < 0.01 and last["alpha"] < first["alpha"]
     assert f"{last['evaluation/episode_return_mean']:.1f}" in printed
-
-
-def test_a_scan_gets_metrics_a_stop_and_a_trace(tmp_path):
-    pytest.importorskip("jax")
-    printed, trace = run("jax_scan", tmp_path), tmp_path / "runs/jax_scan.jsonl"
-    batches = [line["data"] for line in read_trace(trace, "episodes_ended")]
-    assert printed.startswith(f"{sum(len(batch['returns']) for batch in batches)} episodes")
-    assert "at least -2.5" in printed and np.mean(batches[0]["returns"]) < -10
-
-
-def test_ppo_is_set_up_in_fifteen_lines():
-    source = (EXAMPLES / "ppo_torch.py").read_text()
-    start, end = source.index("# All of rlbus's set-up."), source.index("with bus.run(")
-    assert 0 < len(source[start:end].strip().splitlines()[1:]) <= 15

@@ -165,3 +165,20 @@ def test_a_forked_child_handles_its_own_events(bus):
     child.join(60)
     child.kill()
     assert child.exitcode == 0 and [heard.get(), heard.get()] == ["parent", "child"]
+
+
+def test_a_late_handler_sees_the_run_as_it_was_before_a_restore(bus):
+    class Late(Callback):
+        def on_train_result(self, event):
+            restored.wait()
+            seen.append((self.bus.run_id, self.bus.resumed, self.bus.clock.restored is not None))
+
+    seen, restored, first = [], threading.Event(), bus.run_id
+    bus.add(late := Background(Late()))
+    bus.emit(TrainResult())
+    bus.current_run.resume("other")
+    bus.clock.load_state_dict(bus.clock.state_dict())
+    bus.emit(TrainResult())
+    restored.set()
+    late.drain()
+    assert seen == [(first, False, False), ("other", True, True)]

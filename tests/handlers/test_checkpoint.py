@@ -13,12 +13,9 @@ import numpy as np
 import pytest
 
 from rlbus.adapters.gymnasium import wrap
-from rlbus.checkpoints.directory import describe_checkpoint
-from rlbus.checkpoints.format import (
-    list_checkpoints,
-    read_checkpoint,
-    read_manifest,
-)
+from rlbus.checkpoints import read_checkpoint
+from rlbus.checkpoints.directory import describe_checkpoint, list_checkpoints
+from rlbus.checkpoints.format import read_manifest
 from rlbus.connectors import ClipReward, FrameStack, MeanStdFilter, Pipeline
 from rlbus.events import Bus, CheckpointLoaded, CheckpointSaved, EnvStep, EpisodeStart, SampleStart
 from rlbus.handlers import (
@@ -42,7 +39,7 @@ FORMAT_1 = Path(__file__).parents[1] / "formats" / "v1" / "checkpoint"
 
 
 def serials(directory):
-    return [int(path.name[-6:]) for path in sorted(directory.iterdir())]
+    return [int(path.name[-6:]) for path in sorted(directory.iterdir()) if path.is_dir()]
 
 
 def make_pipeline():
@@ -50,6 +47,8 @@ def make_pipeline():
 
 
 def add_handlers(bus, directory, **options):
+    options.setdefault("load", lambda folder: None)
+    options.setdefault("save", lambda folder: (folder / "w.txt").write_text("weights"))
     checkpoint, stop = Checkpoint(directory, best="x", **options), EarlyStop("x", patience=9)
     for handler in (checkpoint, stop, Metrics()):
         bus.add(handler)
@@ -59,7 +58,7 @@ def add_handlers(bus, directory, **options):
 def first_life(directory):
     """Observes 0 1 2 3, then 0 1, and leaves that second episode open."""
     with Bus() as bus:
-        add_handlers(bus, directory, save=lambda folder: (folder / "w.txt").write_text("weights"))
+        add_handlers(bus, directory)
         with bus.run("first"), wrap(corridors(3), bus, make_pipeline()) as envs:
             envs.reset()
             for _ in range(5):
@@ -112,10 +111,14 @@ def test_with_slots_the_open_episode_and_its_frames_go_on(bus, saved, before_wra
 
 
 def test_state_that_still_waits_for_its_environment_goes_into_new_checkpoints(bus, saved):
-    checkpoint, _ = add_handlers(bus, saved, keep=1)
-    before = read_checkpoint(checkpoint.restore(slots=True), slots=True)[1:]
-    check(read_checkpoint(checkpoint.save(), slots=True)[1:], before, atol=0, rtol=0)
-    with pytest.warns(UserWarning, match="not restored"):
+    def states(path):
+        found = read_checkpoint(path, slots=True)
+        return [found.handlers, found.pipelines, found.slots, found.pipeline_files]
+
+    bus.add(checkpoint := Checkpoint(saved, keep=1, load=lambda folder: None))
+    before = states(checkpoint.restore(slots=True))
+    check(states(checkpoint.save()), before, atol=0, rtol=0)
+    with pytest.raises(CheckpointError, match=r"not restored: 'EarlyStop.*'Metrics.*'train'"):
         result(bus, x=0)
 
 
@@ -153,7 +156,7 @@ def fail(folder):
         (lambda bus, path: (path / "manifest.npz").write_bytes(b""), "empty"),
         (
             lambda bus, path: write_archive(
-                path / "manifest.npz", {}, kind="checkpoint", version=2
+                path / "manifest.npz", {}, kind="checkpoint", version=3
             ),
             "newer",
         ),
@@ -163,8 +166,6 @@ def fail(folder):
             ),
             "no valid",
         ),
-        (lambda bus, path: bus.add(Holder()), r"no state for \['Holder'\]"),
-        (lambda bus, path: setattr(bus.handlers[1], "state_key", "y"), "must be added before"),
         (lambda bus, path: None, "expected the per-slot state of 2"),
     ],
 )
@@ -203,12 +204,17 @@ def test_states_are_matched_whatever_the_order(tmp_path):
             assert (stops["a"].best, stops["b"].best) == (1, 2)
 
 
-def test_handlers_that_cannot_be_told_apart_warn(bus, tmp_path):
-    for handler in (Holder(1), Holder(2), checkpoint := Checkpoint(tmp_path)):
+def test_handlers_that_cannot_be_told_apart_are_refused(bus, tmp_path):
+    twins = Holder(), Holder()
+    for handler in (*twins, checkpoint := Checkpoint(tmp_path)):
         bus.add(handler)
+    with pytest.raises(CheckpointError, match=r"2 Holder .* state_key"), bus.run("run"):
+        pytest.fail("the run began")
+    twins[0].state_key = twins[1].state_key = "alike"
     checkpoint.save()
-    with pytest.warns(UserWarning, match="state_key"):
-        checkpoint.restore()
+    twins[0].state["value"] = 1
+    with pytest.raises(CheckpointError, match="state_key"):
+        checkpoint.save()
 
 
 def test_pruning_keeps_the_last_and_the_best_across_a_resume(tmp_path):
@@ -238,10 +244,14 @@ def test_pruning_leaves_what_is_not_its_own(bus, saved):
     shutil.copytree(saved / "checkpoint-000001", saved / "checkpoint-000001-mine")
     before = set(saved.iterdir())
     (saved / ".checkpoint-000008.0123abcd.tmp").mkdir()
+    with Bus() as first:  # as 0.2.0 let a second run do
+        first.add(Checkpoint(saved.parent / "other"))
+        result(first)
+    (saved.parent / "other" / "checkpoint-000001").rename(saved / "checkpoint-000008")
     bus.add(checkpoint := Checkpoint(saved, keep=1))
-    with pytest.warns(UserWarning, match="did not restore"):
-        result(bus), result(bus)
-    assert set(saved.iterdir()) == before | {saved / "checkpoint-000009"}
+    checkpoint.restore()
+    result(bus), result(bus)
+    assert set(saved.iterdir()) == before | {saved / "checkpoint-000010", saved / ".lock"}
     assert checkpoint.best is None
 
 
@@ -322,6 +332,11 @@ except PermissionError as error:
     with tempfile.TemporaryDirectory() as folder:
         output = subprocess.check_output([sys.executable, "-c", code, folder], text=True)
         assert f"{folder}/checkpoint-000002" in output and serials(Path(folder)) == [1]
+
+
+def test_a_runs_folder_stands_for_the_checkpoints_in_it(saved):
+    directory = saved.rename(saved.with_name("checkpoints"))
+    assert describe_checkpoint(directory.parent) == describe_checkpoint(directory)
 
 
 def test_describing(saved):

@@ -99,10 +99,24 @@ def test_a_failing_policy_leaves_nothing_open(bus):
     assert env.closed and bus.handlers == (evaluate,)
 
 
-def test_a_forgotten_pipeline_warns(bus):
-    bus.add(Evaluate(Corridor, still))
-    with wrap(Corridor(), bus, Pipeline([MeanStdFilter()])), pytest.warns(match="no pipeline"):
+@pytest.mark.parametrize(("given", "expected"), [(None, [-1, 0]), (Pipeline([]), [0, 1])])
+def test_by_default_it_sees_through_the_training_pipeline(bus, given, expected):
+    seen = []
+    bus.add(Evaluate(lambda: Corridor(2), lambda obs: seen.append(obs[0]) or 0, given, episodes=1))
+    with wrap(Corridor(9), bus, Pipeline([MeanStdFilter()])) as env:
+        env.reset()
+        env.step(0), env.step(0)  # 0, 1, 2: the mean and the deviation are 1
         result(bus)
+    result(bus)  # the last evaluation often comes after the environment has closed
+    assert seen == pytest.approx(expected * 2, abs=1e-5)
+    with wrap(Corridor(9), bus):
+        result(bus)
+    assert seen[4:] == [0, 1]
+
+
+def test_it_needs_no_bus():
+    assert Evaluate(Corridor, still, episodes=2).evaluate()["episode_return_mean"] == 3
+    assert Evaluate(policy=len, batches=[[0, 0]]).evaluate() == {"score": 2}
 
 
 def test_batches_are_weighted_by_their_rows(bus):

@@ -156,3 +156,11 @@ def test_memory_stays_flat_over_100_000_episodes(bus, tmp_path):
         gc.collect()
         blocks.append(sys.getallocatedblocks())
     assert blocks[-1] - blocks[3] < 2000  # one object kept per episode would be 60,000
+
+
+def test_texts_in_custom_data_are_not_kept(bus):
+    bus.add(metrics := Metrics())
+    end_episode(bus, 1.0, custom={"answer": "a long text", "tries": "many"})
+    end_episode(bus, 1.0, custom={"answer": "another", "tries": 3})
+    assert metrics.state_dict()["episodes"]["custom"] == [{}, {"custom/tries": 3}]
+    assert result(bus)["custom/tries"] == 3

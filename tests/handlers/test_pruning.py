@@ -35,3 +35,31 @@ def test_with_no_run_the_result_raises(bus):
     result(bus, loss=0.5)
     with pytest.raises(optuna.TrialPruned, match="result 2"):
         result(bus, loss=2.0)
+
+
+def study_of(*trials):
+    """Each trial is its rollouts' length, and how much its score gains from a step."""
+
+    def objective(trial):
+        rollout, gain = trials[trial.number]
+        with Bus() as bus:
+            bus.add(OptunaPrune(trial, "score"))
+            with bus.run("trial"):
+                while not bus.stop_requested and bus.clock.steps < 400:
+                    bus.clock.advance(steps=rollout)
+                    result(bus, score=gain * bus.clock.steps)
+                    result(bus, score=-1.0)  # no step has passed
+        return gain
+
+    pruner = optuna.pruners.MedianPruner(n_startup_trials=2)
+    study = optuna.create_study(direction="maximize", pruner=pruner)
+    study.optimize(objective, n_trials=len(trials))
+    return study.trials
+
+
+def test_trials_are_compared_at_equal_steps_whatever_their_rollouts():
+    trials = study_of((100, 1), (70, 1), (13, 2), (13, 0.5), (170, 0.5), (170, 3))
+    assert [trial.number for trial in trials if trial.state.name == "PRUNED"] == [3, 4]
+    assert trials[0].intermediate_values == {100: 100, 200: 200, 300: 300, 400: 400}
+    assert trials[2].intermediate_values == {100: 200, 200: 400, 300: 600, 400: 800, 403: 806}
+    assert trials[4].intermediate_values == {200: 100}

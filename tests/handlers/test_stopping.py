@@ -3,15 +3,25 @@ import multiprocessing
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 from rlbus.adapters.gymnasium import wrap
-from rlbus.events import Bus, Every, LearnEnd, TrainResult
-from rlbus.handlers import Checkpoint, EarlyStop, Evaluate, StopAfter, StopOnNaN, StopOnSignal
+from rlbus.events import AlgorithmEnd, Bus, Every, LearnEnd, TrainResult
+from rlbus.handlers import (
+    Checkpoint,
+    EarlyStop,
+    Evaluate,
+    Metrics,
+    StopAfter,
+    StopOnNaN,
+    StopOnSignal,
+)
+from support.counting import collect
 from support.libraries import tensor_libraries
-from support.runs import Corridor, result
+from support.runs import Corridor, end_episode, result
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -46,11 +56,10 @@ def test_early_stop_fires_on_the_last_value_only(bus, options, values, reason):
         lambda path: Checkpoint(path, best="los"),
     ],
 )
-def test_a_metric_that_never_appears_warns_once_with_the_nearest_key(bus, tmp_path, make):
+def test_a_metric_that_never_appears_raises_with_the_nearest_key(bus, tmp_path, make):
     bus.add(make(tmp_path))
-    with pytest.warns(UserWarning, match="nearest key is 'loss'") as caught, bus.run("short"):
+    with pytest.raises(ValueError, match="nearest key is 'loss'"), bus.run("short"):
         result(bus, loss=1, entropy=2)
-    assert len(caught) == 1
 
 
 def test_a_run_that_ends_before_its_first_evaluation_is_told_so(bus):
@@ -60,14 +69,91 @@ def test_a_run_that_ends_before_its_first_evaluation_is_told_so(bus):
         result(bus, loss=1)
 
 
-def test_a_long_run_is_warned_early_unless_it_awaits_an_evaluation(bus):
+def test_a_misspelt_metric_raises_early_unless_it_is_awaited(bus):
     bus.add(Evaluate(Corridor, lambda obs: 0, every=30))
     bus.add(EarlyStop("evaluation/episode_return_mean", at_least=3))
+    bus.add(Metrics())
+    bus.add(EarlyStop("episode_len_mean", at_least=100))
     bus.add(EarlyStop("los", at_most=0))
-    with pytest.warns(UserWarning, match="'los'") as caught:
-        for _ in range(30):
+    with pytest.raises(ValueError, match="'los'"):
+        while True:
             result(bus, loss=1)
-    assert len(caught) == 1 and bus.stop_requested
+    assert bus.clock.iterations == 10
+    while not bus.stop_requested:
+        result(bus, loss=1)
+    end_episode(bus, 1.0)
+    assert bus.clock.iterations == 30 and result(bus)["episode_len_mean"] == 1
+
+
+@pytest.mark.parametrize("ending", ["it comes", "a limit", "a signal"])
+def test_a_rare_metric_is_an_error_only_once_the_whole_run_has_lacked_it(bus, ending):
+    bus.add(EarlyStop("val_loss", at_most=0))
+    outcome = (
+        pytest.raises(ValueError, match="'val_loss'") if ending == "a limit" else nullcontext()
+    )
+    with outcome, bus.run("run"):
+        with pytest.warns(UserWarning, match="'val_loss'") as caught:
+            for _ in range(25):
+                result(bus, loss=1)
+        if ending == "it comes":
+            result(bus, val_loss=1)
+        bus.request_stop("over", "signal" if ending == "a signal" else "limit")
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("rare", "usual"),
+    [("val_loss", "value_loss"), ("test_return", "best_return"), ("score_top5", "score_top1")],
+)
+def test_a_rare_metric_may_look_like_another(bus, rare, usual):
+    bus.add(EarlyStop(rare, at_least=2))
+    with pytest.warns(UserWarning, match=rare):
+        for _ in range(12):
+            result(bus, **{usual: 1})
+    result(bus, **{rare: 2})
+    assert bus.stop_reason == f"{rare} is 2, at least 2"
+
+
+def test_a_metric_that_has_not_come_hides_no_interruption():
+    with pytest.warns(UserWarning, match="'score'"), pytest.raises(KeyboardInterrupt), Bus() as bus:
+        bus.add(EarlyStop("score", at_least=2))
+        result(bus, loss=1)
+        raise KeyboardInterrupt
+
+
+def test_rules_in_both_directions_on_one_metric_resume_in_any_order(tmp_path):
+    for order, losses in ((1, [3, 1, 4]), (-1, [2])):
+        low, high = EarlyStop("loss", at_most=0, patience=2), EarlyStop("loss", at_least=9)
+        with Bus() as bus:
+            for handler in (checkpoint := Checkpoint(tmp_path), *(low, high)[::order]):
+                bus.add(handler)
+            checkpoint.restore()
+            for loss in losses:
+                result(bus, loss=loss)
+    assert (low.best, low.waited, high.best, high.waited) == (1, 2, 4, 1)
+    assert bus.stop_reason == "loss has not improved in 2 result(s)"
+
+
+def test_early_stop_takes_its_direction_from_its_bound(bus):
+    bus.add(EarlyStop("loss", at_most=0.01, patience=3))
+    while not bus.stop_requested:
+        result(bus, loss=0.5**bus.clock.iterations)
+    assert bus.stop_reason == "loss is 0.0078125, at most 0.01"
+    with pytest.raises(ValueError, match="needs mode"):
+        EarlyStop("loss", at_least=9, at_most=0, patience=3)
+
+
+def test_each_rule_records_its_kind_and_a_nan_outlives_an_earlier_limit(bus):
+    bus.add(StopAfter(iterations=1))
+    bus.add(StopOnNaN())
+    ends = collect(bus, AlgorithmEnd)
+    with bus.run("run"):
+        bus.request_stop("my budget is inf")
+        assert bus.current_run.diverged is None
+        result(bus, loss=math.nan)
+        result(bus, loss=math.nan)
+    assert [stop.kind for stop in ends[0].stops] == ["user", "limit", "nan"]
+    assert (ends[0].reason, bus.current_run.diverged) == ("my budget is inf", "loss is nan")
 
 
 @pytest.mark.parametrize(
@@ -91,11 +177,13 @@ def test_stop_after(bus, unit, limit, steps):
 @pytest.mark.parametrize(
     "make", [lambda path: StopAfter(steps=5), lambda path: Checkpoint(path, every=Every(steps=5))]
 )
-def test_a_rule_on_steps_warns_when_there_are_none(bus, tmp_path, make):
+def test_a_rule_on_steps_raises_when_there_are_none(bus, tmp_path, make):
     bus.add(make(tmp_path))
-    with pytest.warns(UserWarning, match="no steps"):
+    result(bus)  # one may come before the first step
+    with pytest.raises(RuntimeError, match=r"can never fire.*no steps"):
         result(bus)
-    result(bus)
+    with wrap(Corridor(), bus):  # learning from recorded data, before the first step
+        result(bus)
 
 
 @pytest.mark.parametrize("inside", [False, True])
@@ -187,11 +275,9 @@ def test_a_nan_inside_a_tensor_stops_the_run(bus, library):
     assert bus.stop_reason == "norms is nan"
 
 
-def test_every_so_many_steps_warns_in_a_loop_that_counts_none(bus, tmp_path):
-    bus.add(Checkpoint(tmp_path, every=Every(steps=10)))
-    with pytest.warns(UserWarning, match="no steps"):
-        result(bus)
-    with Bus() as other, pytest.warns(UserWarning, match="no steps"):
-        other.subscribe(TrainResult, print, every=Every(steps=10))
+@pytest.mark.parametrize("cls", [TrainResult, LearnEnd])
+def test_every_so_many_steps_raises_in_a_loop_that_counts_none(bus, cls):
+    bus.subscribe(cls, print, every=Every(steps=10))
+    with pytest.raises(RuntimeError, match="no steps"):
         for _ in range(20):
-            result(other)
+            bus.emit(cls())

@@ -58,6 +58,7 @@ def test_a_wheel_built_from_the_sdist_runs(compiler, form, source, tmp_path):
 @COMPILERS
 def test_a_strict_editable_install_runs(compiler, form, source, tmp_path):
     code = "import setuptools.build_meta as b; b.build_editable('..', {'editable_mode': 'strict'})"
-    python("-c", code, cwd=source, **compiler)
+    # As under pip, the folder is not on the path: `kernels` is also a package that TRL installs.
+    python("-P", "-c", code, cwd=source, **compiler)
     shutil.unpack_archive(next(tmp_path.glob("*.whl")), tmp_path / "site", "zip")
     assert probe(tmp_path) == [form, "True"]

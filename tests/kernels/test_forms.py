@@ -81,6 +81,13 @@ class Draw:
         flags = self.flags(self.size())
         return [flags, self.pick(self.laid_out(~flags), self.flags(len(flags)))]
 
+    def are_columns(self):
+        rows = self.size()
+        dtypes = {"b": [bool], "d": [float], "q": [np.int64], "n": NUMBERS}
+        kinds = "".join(self.pick(*dtypes) for _ in range(3))
+        found = [kind if self.usual else self.pick(*kind * 9, *dtypes) for kind in kinds]
+        return [kinds, *(self.numbers(rows, dtypes=dtypes[kind]) for kind in found)]
+
     def count_transitions(self):
         rows = self.pick(self.size(), 700)
         return [self.flags(rows) for _ in range(3)]
@@ -95,7 +102,7 @@ class Draw:
         return [np.where(first, 0, reward) if self.usual or self.pick(0, 1) else reward, first]
 
     def advance_episodes(self):
-        rows = self.size()
+        rows = self.pick(self.size(), 1100)
         flags = [self.flags(rows) for _ in range(3)]
         return [self.numbers(rows, dtypes=[float]), self.numbers(rows), *flags]
 
@@ -133,6 +140,15 @@ class Draw:
         oldest = self.pick(0, int(self.rng.integers(depth)))
         frames = frames if frames.flags.writeable else frames.copy()
         return [frames, oldest, values, slots, self.flags(rows), blank]
+
+    def gather_frames(self):
+        steps, inner = self.size(), self.pick(1, 3, 17)
+        outer = 1 if self.usual else self.pick(1, 1, 1, 5)
+        dtypes = [self.pick(np.uint8, np.float32, np.int64, np.float16, bool)]
+        frames = self.numbers(steps, outer, 1, inner, dtypes=dtypes)
+        rows = self.laid_out(self.rng.permutation(steps)[: self.size()])
+        blank = self.pick(None, self.numbers(outer, 1, inner, dtypes=dtypes))
+        return [frames, self.flags(steps), rows, self.pick(1, 2, 4, 9), blank]
 
     def estimate_advantages(self):
         shape = self.pick(*SIZES[:5]), self.size()
@@ -225,6 +241,13 @@ def test_a_mistaken_argument_is_left_to_the_generic_form(name, monkeypatch):
                     assert_same(
                         run(compiled, name, copy.deepcopy(wrong)), run(generic, name, wrong), False
                     )
+
+
+def test_frames_that_outgrow_the_cache_are_stacked_alike():
+    rng, fresh = np.random.default_rng(0), np.arange(700) % 9 == 0
+    arguments = [rng.random((700, 1, 4, 40)), 2, rng.random((700, 40)), None, fresh, None]
+    found, expected = (run(f, "push_frame", copy.deepcopy(arguments)) for f in (compiled, generic))
+    assert_same(found, expected, exactly=True)
 
 
 def test_a_frame_that_lies_in_the_ring_itself_is_read_before_it_is_overwritten():

@@ -36,6 +36,9 @@ def test_flags_and_slots(form):
     reward = np.array([1.0, np.nan, 3.0])
     assert form.clear_rows(reward, none) is reward
     assert form.clear_rows(reward, some).tolist() == [1, 0, 3]
+    assert form.are_columns("ndb", np.arange(3), reward, some)
+    wrong = (reward, some[:2], some.tolist(), some[:, None], np.ma.array(some))
+    assert not any(form.are_columns("db", reward, column) for column in wrong)
 
 
 @both_forms

@@ -91,3 +91,17 @@ def transfers():
         for owner, name in [(arrays, "transfer"), *doors]:
             stack.enter_context(mock.patch.object(owner, name, counting(getattr(owner, name))))
         yield shapes
+
+
+@contextlib.contextmanager
+def uploads():
+    """Give a list that gains the shape of each NumPy array that is sent to `STRICT`'s device."""
+    xp, shapes = pytest.importorskip("array_api_strict"), []
+
+    def counted(values, *arguments, asarray=xp.asarray, **options):
+        if isinstance(values, np.ndarray | np.generic | list):
+            shapes.append(np.shape(values))
+        return asarray(values, *arguments, **options)
+
+    with mock.patch.object(xp, "asarray", counted):
+        yield shapes

@@ -1,7 +1,8 @@
-"""The pipelines whose pickles, written by release 0.1, lie in `formats/v1/pickles`.
+"""The pipelines that releases 0.1 and 0.2.0 stored, in `formats/v1` and `formats/v2`.
 
-That release ran `trained`, pickled the result, and stored what `go_on` then gave. So a change to
-either function, or to a class here, parts it from the fixtures.
+Each ran `trained`, pickled the result, and stored what `go_on` then gave. 0.2.0 also wrote each
+pipeline's file and state, and pickled `edited`. So a change to a function or a class here parts it
+from the fixtures.
 """
 
 import numpy as np
@@ -155,21 +156,40 @@ def serve(pipeline, value, begin=False):
     return pipeline.observe(obs, 0.5, agent_id="a1")
 
 
+def build(make):
+    made = make()
+    return made if isinstance(made, Pipeline) else Pipeline(made)
+
+
 def trained(make):
     """A pipeline in mid-episode that has also been served, its view, a frozen copy, a new one."""
-
-    def build():
-        made = make()
-        return made if isinstance(made, Pipeline) else Pipeline(made)
-
-    pipeline = build().setup(OBS, ACT)
+    pipeline = build(make).setup(OBS, ACT)
     play(pipeline, 0, 4, begin=True)
     view = pipeline.frozen()
     play(view, 1, 4, begin=True)
     serve(pipeline, 1.0, begin=True)
     still = pipeline.copy()
     still.training = False
-    return {"pipeline": pipeline, "view": view, "still": still, "new": build()}
+    return {"pipeline": pipeline, "view": view, "still": still, "new": build(make)}
+
+
+def edited():
+    """A pipeline that keeps tensors, a view from before its last edit, and one from after."""
+    pipeline = Pipeline([c.Flatten(), Pipeline([c.MeanStdFilter()])], keep_tensors=True)
+    play(pipeline.setup(OBS, ACT), 0, 4, begin=True)
+    behind = pipeline.frozen()
+    pipeline[1].append(c.FrameStack(2))
+    return {"pipeline": pipeline, "behind": behind, "abreast": pipeline.frozen()}
+
+
+def resume(pipeline):
+    """What a pipeline gives once it has the state of a `trained` one."""
+    return serve(pipeline, 2.0), play(pipeline, 2, 3, begin=False), pipeline.get_statistics()
+
+
+def deploy(pipeline):
+    """What a pipeline gives once it is loaded from a `trained` one's file."""
+    return serve(pipeline, 1.0, begin=True), serve(pipeline, 2.0), pipeline.get_statistics()
 
 
 def go_on(held):
@@ -184,3 +204,7 @@ def go_on(held):
     batch |= dict.fromkeys(("rewards", "values", "next_values"), np.arange(3.0)[:, None])
     pipeline(PostprocessTrajectory(postprocessed_batch=batch, agent_id="a1"))
     return {**seen, "batch": batch}
+
+
+c.register_connector("Drift", Drift)
+c.register_connector("Damped", Damped)

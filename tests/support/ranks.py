@@ -9,18 +9,23 @@ import pickle
 import signal
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
 
 from rlbus.adapters.gymnasium import wrap
 from rlbus.adapters.torch.distributed import Distributed
 from rlbus.connectors import MeanStdFilter, Pipeline
-from rlbus.events import Bus, TrainResult
-from rlbus.handlers import Checkpoint, Evaluate, Metrics, StopAfter, Trace
+from rlbus.events import Bus, TrainResult, rollout
+from rlbus.handlers import Checkpoint, Evaluate, Groups, Metrics, StopAfter, Trace, Transcripts
+from support.rollouts import figures, play
+from support.runs import Holder
 
 
 class Ledger(gym.Env):
@@ -79,6 +84,7 @@ class Loop:
 
 
 def train(rank, bus):
+    torch.manual_seed(10 + rank)
     pipeline, metrics, model = Pipeline([MeanStdFilter()]), Metrics(1000), torch.nn.Linear(2, 1)
     bus.add(Trace(f"trace-{rank}.jsonl"))
     bus.add(Checkpoint(f"saved-{rank}", objects={"model": model}, random_state=True))
@@ -98,16 +104,17 @@ def train(rank, bus):
                 metrics.log_value("updates", 1, "lifetime_sum")
             loop.report()
         loop.sample(1)
-    return {**loop.outcome(), "stops seen": stops_seen, "weight": model.weight.tolist()}
+    own = {"weight": model.weight.tolist(), "draw": torch.rand(1).item()}
+    return {**loop.outcome(), "stops seen": stops_seen, **own}
 
 
 def resume(rank, bus, folder="saved-0"):
     pipeline, metrics, model = Pipeline([MeanStdFilter()]), Metrics(1000), torch.nn.Linear(2, 1)
-    checkpoint = Checkpoint(folder, every=100, objects={"model": model}, random_state=True)
+    checkpoint = Checkpoint("resumed", every=100, objects={"model": model})
     for handler in (Distributed(), metrics, checkpoint):
         bus.add(handler)
     torch.manual_seed(rank)
-    path = checkpoint.restore()
+    path = checkpoint.restore(folder)
     restored = {"steps then": bus.clock.steps, "draw": torch.rand(1).item(), "path": str(path)}
     loop = Loop(bus, rank, pipeline)
     loop.sample()
@@ -153,10 +160,78 @@ def start_from_a_file(rank, bus):
 def fill_a_small_window(rank, bus):
     bus.add(Distributed())
     bus.add(Metrics(window=10))
+    if rank == 0:
+        bus.add(Trace("window.jsonl", episodes="batched"))
     loop = Loop(bus, rank, Pipeline([MeanStdFilter()]))
     loop.sample(42)
     loop.report()
     return loop.outcome()
+
+
+def roll_out(rank, bus):
+    """Rank 1 holds the group open over the first result, and fails after the last."""
+
+    class Meanwhile(Groups):
+        def take_share(self):
+            bus.clock.advance(steps=1000)  # as another thread may, once the clock has been read
+            return super().take_share()
+
+    for handler in (Distributed(), Metrics(window=2), Meanwhile(), Transcripts("rollouts.jsonl")):
+        bus.add(handler)
+    with bus.run("agents"):
+        with rollout(bus, group="shared") if rank else nullcontext():
+            with rollout(bus):
+                play(bus, *range(10 * rank, 10 * rank + 5), group="shared")
+            first = figures(bus)
+        second = figures(bus), bus.clock.steps
+        play(bus, *[0] * rank, error=OSError())
+    return first, *second, bus.clock.restored
+
+
+def gather(rank, bus):
+    bus.add(Distributed())
+    return bus.ranks.gather({"rank": rank}), bus.ranks.gather(10 + rank, everywhere=False)
+
+
+def sharded_learner(rank):
+    torch.manual_seed(0)
+    model = DistributedDataParallel(torch.nn.Sequential(*[torch.nn.Linear(300, 300) for _ in "ab"]))
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.1)
+    mixed = Holder({"common": np.ones(200_000), "own": np.full(1000, -1.0)})
+    return {"model": model, "optimizer": optimizer, "mixed": mixed}
+
+
+def update(objects):
+    objects["optimizer"].zero_grad()
+    objects["model"](torch.randn(4, 300)).pow(2).mean().backward()
+    objects["optimizer"].step()
+    return objects["model"].module[1].weight.tolist()[0][:5]
+
+
+def train_sharded(rank, bus):
+    """Rank 1 alone asks for the first save. Its own object has turned NaN by the second."""
+    objects, handler = sharded_learner(rank), Holder(f"of rank {rank}")
+    objects["mixed"].state["value"]["own"][:] = rank
+    for one in (Distributed(), handler, saver := Checkpoint("sharded", every=99, objects=objects)):
+        bus.add(one)
+    torch.manual_seed(rank)
+    update(objects)
+    if rank == 1:
+        saver.request_save()
+    bus.emit(TrainResult())
+    weights = update(objects)
+    objects["mixed"].state["value"]["own"][0] = np.nan if rank else 0
+    return weights, saver.save()
+
+
+def resume_sharded(rank, bus):
+    checkpoint = Checkpoint("sharded", objects=(objects := sharded_learner(rank)))
+    bus.add(Distributed())
+    bus.add(checkpoint)
+    checkpoint.restore()
+    bus.add(handler := Holder())
+    mixed = objects["mixed"].state["value"]
+    return update(objects), set(mixed["own"]), mixed["common"].sum(), handler.state["value"]
 
 
 def refuse_a_restore(rank, bus):
@@ -210,6 +285,10 @@ SCENES = [
     stop_at_once,
     start_from_a_file,
     fill_a_small_window,
+    roll_out,
+    gather,
+    train_sharded,
+    resume_sharded,
     refuse_a_restore,
     fall_out_of_step,
     fail_and_live_on,

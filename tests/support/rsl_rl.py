@@ -1,11 +1,13 @@
 """A scripted rsl_rl environment, and small runners."""
 
 import torch
+from rsl_rl import runners
 from rsl_rl.env import VecEnv
-from rsl_rl.runners import OffPolicyRunner, OnPolicyRunner
+from rsl_rl.runners import OnPolicyRunner
 from tensordict import TensorDict
 
 STEPS = 6
+IS_VERSION_5 = not hasattr(runners, "OffPolicyRunner")
 
 
 class Stairs(VecEnv):
@@ -45,7 +47,26 @@ class Stairs(VecEnv):
         self.closed = True
 
 
-def ppo(env, log_dir=None, actor="MLPModel", **config):
+class Toll(VecEnv):
+    """Each step costs 1 for 10 steps. The observations lie about 3, with a deviation of 2."""
+
+    num_envs, num_actions, max_episode_length, device = 16, 1, 10, "cpu"
+
+    def __init__(self):
+        self.cfg, self.episode_length_buf = {}, torch.zeros(16, dtype=torch.long)
+
+    def get_observations(self):
+        groups = {"policy": (16, 2), "critic": (16, 1)}
+        return TensorDict({key: 3 + 2 * torch.randn(shape) for key, shape in groups.items()}, 16)
+
+    def step(self, actions):
+        self.episode_length_buf = (self.episode_length_buf + 1) % 10
+        dones = self.episode_length_buf == 0
+        extras = {"time_outs": dones, "terms": {"toll": torch.full((16,), 0.5), "note": "text"}}
+        return self.get_observations(), -torch.ones(16), dones, extras
+
+
+def ppo(env, log_dir=None, actor="MLPModel", runner=OnPolicyRunner, **config):
     network = {"class_name": "MLPModel", "hidden_dims": [4]}
     gaussian = {"class_name": "GaussianDistribution"}
     memory = {"rnn_hidden_dim": 4} if actor == "RNNModel" else {}
@@ -55,10 +76,10 @@ def ppo(env, log_dir=None, actor="MLPModel", **config):
         "obs_groups": {"actor": ["policy"], "critic": ["critic"]},
         "algorithm": {"class_name": "PPO", "num_learning_epochs": 2, "num_mini_batches": 2},
         "actor": {**network, **memory, "class_name": actor, "distribution_cfg": gaussian},
-        "critic": network,
+        "critic": dict(network),
         **config,
     }
-    return OnPolicyRunner(env, config, log_dir and str(log_dir))
+    return runner(env, config, log_dir and str(log_dir))
 
 
 def sac(env):
@@ -71,4 +92,4 @@ def sac(env):
         "actor": {"class_name": "MLPModel", "hidden_dims": [4], "distribution_cfg": squashed},
         "critic": {"class_name": "QMLPModel", "hidden_dims": [4]},
     }
-    return OffPolicyRunner(env, config)
+    return runners.OffPolicyRunner(env, config)

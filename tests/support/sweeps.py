@@ -24,7 +24,9 @@ def trial(process, tmp_path):
                 if end == "nan":
                     loop.iterate(loss=math.nan)
                 if end == "signal":
-                    loop.bus.request_stop("received SIGTERM")
+                    loop.bus.request_stop("received SIGTERM", kind="signal")
+                if end == "pruned":
+                    loop.bus.request_stop("behind the others", kind="pruned")
                 if end == "failed":
                     raise ZeroDivisionError("no luck")
         return folder

@@ -12,12 +12,16 @@ from rlbus.events import (
     EnvAction,
     EnvStep,
     Episode,
+    EpisodeAborted,
     EpisodeEnd,
+    EpisodesAborted,
+    EpisodesEnded,
     EpisodeStart,
     EpisodeTracker,
     Event,
     Every,
     HandlerFailed,
+    RolloutEvent,
     TrainResult,
     event_classes,
 )
@@ -44,8 +48,11 @@ def test_events_come_back_typed_with_the_recorded_clock(bus, process, path):
             loop.iterate(1, 2, evaluate=[3], save=True)
             loop.bus.clock.advance(steps=1, agent_steps=4)
             loop.bus.emit(EnvStep(obs=np.zeros((2, 1)), reward=[1, 2]))
-    replayed, seconds = watch(bus), heard(bus, what=lambda event: bus.clock.seconds)
-    assert replay(path, bus) == len(live)
+    replayed, seconds = (
+        watch(bus),
+        heard(bus, what=lambda event: bus.clock.seconds, exclude=EpisodesEnded),
+    )
+    assert replay(path, bus) == sum(cls is not EpisodesEnded for cls, *_ in live)
     assert replayed == live
     assert seconds == [line["seconds"] for line in read_trace(path)]
     assert bus.run_name is None
@@ -65,18 +72,23 @@ def test_every_built_in_event_comes_back(bus, process, path):
         "returns": [0.0],
         "lengths": [1],
         "slots": [0],
+        "first": [False],
+        "info": {},
         "handler": "h",
         "failed_event": TrainResult(),
         "error": KeyError(),
     }
     classes = [c for cs in event_classes().values() for c in cs if c.__module__.startswith("rlbus")]
+    classes = [c for c in classes if not issubclass(c, RolloutEvent)]  # a trace has their episodes
     with process(steps=True) as loop:
         for cls in classes:
             names = [f.name for f in attrs.fields(cls) if f.default is attrs.NOTHING]
             loop.bus.emit(cls(**{name: needed[name] for name in names if name in needed}, runner=2))
     replayed = heard(bus, what=lambda event: (type(event), event.runner))
     replay(path, bus)
-    assert replayed == [(cls, 2) for cls in classes]
+    both = [(EpisodeEnd, EpisodesEnded), (EpisodeAborted, EpisodesAborted)]
+    forms = {cls: pair for pair in both for cls in pair}
+    assert replayed == [(form, 2) for cls in classes for form in forms.get(cls, [cls])]
 
 
 def test_an_episode_answers_its_totals_and_says_what_is_missing(bus, process, path):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from rlbus.utils import arrays
+from rlbus.utils import arrays, trees
 from support.libraries import (
     JAX,
     STRICT,
@@ -127,3 +127,16 @@ def test_a_cpu_tensor_is_viewed_and_its_graph_is_left_behind(library):
         assert not made.requires_grad
     arrays.host_view(tensor)[0, 0] = 9
     assert (tensor[0, 0].item(), copied[0, 0].item()) == (9, 0)
+
+
+def test_text_is_never_cut():
+    short = np.array(["go", "up"])
+    assert arrays.with_rows(short, [1], ["turn around"]).tolist() == ["go", "turn around"]
+    assert trees.take_rows({"say": ["search(cats)"]}, 0) == {"say": "search(cats)"}
+    for use in (
+        lambda text: trees.count_rows(text),
+        lambda text: trees.take_rows({"say": text}, 0),
+        lambda text: trees.with_rows(["a", "b"], [0, 1], text),
+    ):
+        with pytest.raises(ValueError, match="the text 'no'; put it in a list"):
+            use("no")

@@ -1,4 +1,4 @@
-"""The names under which version 0.1's public classes and functions were pickled."""
+"""The names under which each release's public classes and functions were pickled."""
 
 import importlib
 import pickle
@@ -8,9 +8,16 @@ from pathlib import Path
 
 import pytest
 
-NAMES = Path(__file__).parents[1] / "formats" / "v1" / "pickled_names.txt"
-ROWS = [line.split() for line in NAMES.read_text().splitlines()]
-NEEDS = {"rlbus.adapters.pettingzoo": "pettingzoo", "rlbus.adapters.rllib": "ray.rllib"}
+LISTS = sorted((Path(__file__).parents[1] / "formats").glob("v*/pickled_names.txt"))
+ROWS = [line.split() for path in LISTS for line in path.read_text().splitlines()]
+NEEDS = {
+    "rlbus.adapters.pettingzoo": "pettingzoo",
+    "rlbus.adapters.ray": "ray",
+    "rlbus.adapters.rllib": "ray.rllib",
+    "rlbus.adapters.rsl_rl": "rsl_rl",
+    "rlbus.adapters.sb3": "stable_baselines3",
+    "rlbus.adapters.torch": "torch",
+}
 
 
 def reference(module, name):

@@ -1,33 +1,46 @@
 """Runs grouped by configuration, and how surely one group beats another."""
 
 import math
-import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-from attrs import define, frozen
+from attrs import Factory, define, frozen
 
-from rlbus.traces.analysis.runs import Run
-from rlbus.traces.analysis.summary import summarise
+from rlbus.traces.analysis import inference
+from rlbus.traces.analysis.configurations import design_of, identity, seeds_of
+from rlbus.traces.analysis.runs import Rows, Run
+from rlbus.traces.analysis.scores import Member, Scoring, scored
 from rlbus.traces.format.reading import TraceError
-from rlbus.utils.extras import needs_extra
 from rlbus.utils.text import nearest
 
-CONFIDENCE = 0.95
-NAME = "run"
-"""The key under which runs are grouped by their name, unless a config has such a key."""
+
+@frozen
+class Task:
+    """A task, whose name is empty if it is the only one. `low` and `high` normalise to 0 and 1."""
+
+    name: str
+    step: int | None
+    """Where its runs were scored, if that is one step."""
+    low: float
+    high: float
+    shared: bool
+    """Whether every group that has a score has one in this task, so that the figures cover it."""
+
+    def normalised(self, scores: Rows | float) -> Any:
+        # Where all runs tie, any constant would do.
+        return (scores - self.low) / (self.high - self.low or 1)
 
 
-@frozen(eq=False)
-class Member:
-    """A run in a comparison. `left_out` says why its score is in no figure, if it is not."""
+@frozen
+class TaskScore:
+    """A group's raw scores in one task."""
 
-    run: Run
-    summary: dict[str, Any]
-    score: float | None
-    left_out: str | None
+    n: int
+    mean: float
+    low: float | None
+    high: float | None
+    step: int | None
 
 
 @define(eq=False)
@@ -36,133 +49,143 @@ class Group:
 
     config: dict[str, Any]
     members: list[Member]
+    tasks: dict[str, TaskScore] = Factory(dict)
+    strata: list[list[float]] = Factory(list)
+    """The scores behind the figures, for each shared task. With several, they are normalised."""
+    step: int | None = None
     mean: float | None = None
     low: float | None = None
     high: float | None = None
     iqm: float | None = None
+    iqm_low: float | None = None
+    iqm_high: float | None = None
     p_value: float | None = None
+    p_adjusted: float | None = None
+    p_better: float | None = None
 
     @property
     def scores(self) -> list[float]:
-        return [m.score for m in self.members if m.score is not None and not m.left_out]
+        return [score for task in self.strata for score in task]
+
+    @property
+    def broken(self) -> int:
+        return sum(member.broke for member in self.members)
+
+    def breaks_more_than(self, other: "Group") -> bool:
+        return self.broken * len(other.members) > other.broken * len(self.members)
 
 
-def compare(
-    runs: Sequence[Run], by: Sequence[str] = (), metric: str | None = None, mode: str = "max"
-) -> list[Group]:
-    """Group the runs, and return the groups with their figures, best first.
+@frozen
+class Comparison:
+    """The groups come best first. `unit` is what their steps count."""
 
-    To score by `metric`, the runs must have been read with their results.
-    """
-    with needs_extra("report"):
-        from scipy import stats  # type: ignore[import-untyped]
+    scoring: Scoring
+    groups: list[Group]
+    tasks: list[Task]
+    task_key: str | None
+    ignored: list[str]
+    unit: str
 
-    settings = {key for run in runs for key in run.config}
-    for key in by:
-        _require("config key", key, settings | {NAME})
-    if metric is not None:
-        _require("result", metric, {key for run in runs for leg in run.legs for key in leg.results})
+
+def compare(runs: Sequence[Run], scoring: Scoring) -> Comparison:
+    """Group, score and rank runs that were read with the results `scoring.keys`."""
+    design = design_of(runs, scoring.by, scoring.task)
+    members, unit = scored(runs, design.tasks, scoring)
     found: dict[str, Group] = {}
-    for run in runs:
-        config = _configuration(run, by, NAME in settings)
-        group = found.setdefault(identity(config), Group(config, []))
-        group.members.append(_member(run, metric))
-    for group in found.values():
-        if scores := group.scores:
-            group.mean, group.iqm = float(np.mean(scores)), float(stats.trim_mean(scores, 0.25))
-            if len(scores) > 1:
-                half = t_quantile(len(scores)) * _deviation(scores) / math.sqrt(len(scores))
-                group.low, group.high = group.mean - half, group.mean + half
-    sign = -1 if mode == "max" else 1
-    groups = sorted(found.values(), key=lambda g: math.inf if g.mean is None else sign * g.mean)
-    for group in groups[1:]:
-        group.p_value = _welch(groups[0].scores, group.scores)
-    return groups
+    for config, member in zip(design.configs, members, strict=True):
+        found.setdefault(identity(config), Group(config, [])).members.append(member)
+    groups = list(found.values())
+    for group in groups:
+        group.tasks = {name: _task_score(own) for name, own in counted(group.members).items()}
+    ranked = [group for group in groups if group.tasks]
+    by_task = counted(members)
+    tasks = [
+        _task(name, by_task.get(name, []), ranked, scoring) for name in sorted(set(design.tasks))
+    ]
+    if any(task.shared for task in tasks):
+        for group in ranked:
+            _add_figures(group, tasks)
+        _rank(ranked, scoring.mode, is_by_iqm=len(tasks) > 1)
+    groups = ranked + [group for group in groups if not group.tasks]
+    return Comparison(scoring, groups, tasks, design.task_key, design.ignored, unit)
 
 
-def t_quantile(count: int) -> float:
-    """Return how many standard errors the interval of a mean of `count` runs reaches each way."""
-    from scipy import stats
-
-    return float(stats.t.ppf((1 + CONFIDENCE) / 2, count - 1))
-
-
-def is_seed(key: str) -> bool:
-    return key.rpartition("/")[2] == "seed"
+def counted(members: Iterable[Member]) -> dict[str, list[Member]]:
+    """Return the runs whose scores count, by task."""
+    found = defaultdict(list)
+    for member in members:
+        if not member.left_out:
+            found[member.task].append(member)
+    return dict(sorted(found.items()))
 
 
-def identity(value: Any) -> str:
-    """Return a text that equal settings share: NaN equals NaN, 1 equals 1.0, and True neither.
-
-    >>> identity({"a": 1.0, "b": [2]}) == identity({"b": [2.0], "a": 1})
-    True
-    """
-    if isinstance(value, dict):
-        return repr(sorted((key, identity(part)) for key, part in value.items()))
-    if isinstance(value, list):
-        return repr([identity(part) for part in value])
-    return repr(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
-def repeated_seeds(group: Group) -> list[list[Member]]:
-    """Return each set of scored runs with one config, seed and all: they are not independent."""
+def repeated_seeds(group: Group, ignored: Sequence[str]) -> list[list[Member]]:
+    """Return each set of scored runs with one task and one seed: they are not independent."""
     alike = defaultdict(list)
     for member in group.members:
-        config = member.run.config
-        if not member.left_out and any(is_seed(k) and v is not None for k, v in config.items()):
-            alike[identity(config)].append(member)
+        seeds = seeds_of(config := member.run.config)
+        if not member.left_out and any(seed is not None for seed in seeds.values()):
+            kept = {key: value for key, value in config.items() if key not in ignored}
+            alike[member.task, identity(kept | seeds)].append(member)
     return [members for members in alike.values() if len(members) > 1]
 
 
-def unfit(summary: dict[str, Any]) -> str | None:
-    """Say what keeps a run from standing for its configuration, if anything does."""
-    if summary["stopped_for_nan"]:
-        return "stopped on NaN"
-    if summary["stopped_for_signal"]:
-        return "stopped by a signal"
-    return None if summary["status"] in ("completed", "stopped") else str(summary["status"])
+def _scores(members: list[Member]) -> list[float]:
+    return [member.score for member in members if member.score is not None]
 
 
-def _configuration(run: Run, by: Sequence[str], name_is_taken: bool) -> dict[str, Any]:
-    if by:
-        known = run.config if name_is_taken else {NAME: run.name, **run.config}
-        return {key: known[key] for key in by if key in known}
-    # With no config, nothing but the name says that two runs are the same experiment.
-    if not run.config:
-        return {NAME: run.name}
-    return {key: value for key, value in run.config.items() if not is_seed(key)}
+def _step(members: Iterable[Member]) -> int | None:
+    steps = {member.step for member in members}
+    return steps.pop() if len(steps) == 1 else None
 
 
-def _member(run: Run, metric: str | None) -> Member:
-    summary = summarise(run)
-    if metric is None:
-        score = summary["returns"] and summary["returns"]["recent_mean"]
+def _task_score(members: list[Member]) -> TaskScore:
+    scores = [_scores(members)]
+    low, high = inference.mean_interval(scores) or (None, None)
+    return TaskScore(len(members), inference.mean(scores), low, high, _step(members))
+
+
+def _task(name: str, members: list[Member], ranked: list[Group], scoring: Scoring) -> Task:
+    shared = bool(members) and all(name in group.tasks for group in ranked)
+    scores = _scores(members)
+    low, high = min(scores, default=math.nan), max(scores, default=math.nan)
+    if name and shared and (table := scoring.normalize) is not None:
+        if name not in table:
+            raise TraceError(
+                f"the table of --normalize has no row for the task {name!r}; "
+                f"the nearest is {nearest(name, table)!r}"
+            )
+        low, high = table[name]
+    return Task(name, _step(members), low, high, shared)
+
+
+def _add_figures(group: Group, tasks: list[Task]) -> None:
+    own, shared = counted(group.members), [task for task in tasks if task.shared]
+    group.step = _step(member for task in shared for member in own[task.name])
+    if len(tasks) == 1:
+        group.strata = [_scores(own[""])]
     else:
-        values = run.kept("results", 4, metric)[:, 3]
-        score = float(values[-1]) if len(values) else None
-    problem = None
-    if score is None:
-        problem = "no episodes" if metric is None else f"no {metric}"
-    elif not math.isfinite(score):
-        problem = f"a score of {score}"
-    return Member(run, summary, score, unfit(summary) or problem)
+        group.strata = [[*map(task.normalised, _scores(own[task.name]))] for task in shared]
+        group.iqm_low, group.iqm_high = inference.iqm_interval(group.strata) or (None, None)
+    group.mean, group.iqm = inference.mean(group.strata), inference.iqm(group.strata)
+    group.low, group.high = inference.mean_interval(group.strata) or (None, None)
 
 
-def _welch(best: list[float], other: list[float]) -> float | None:
-    """Return the two-sided p-value, or `None` where there is no spread to judge by."""
-    from scipy import stats
+def _rank(groups: list[Group], mode: str, *, is_by_iqm: bool) -> None:
+    """Sort groups that have their figures, and test each against the first."""
+    sign = 1 if mode == "max" else -1
 
-    if min(len(best), len(other)) < 2 or not (_deviation(best) or _deviation(other)):
-        return None
-    figures = [x for one in (best, other) for x in (np.mean(one), _deviation(one), len(one))]
-    return float(stats.ttest_ind_from_stats(*figures, equal_var=False).pvalue)
+    def merit(group: Group) -> tuple[float, float]:
+        assert group.iqm is not None and group.mean is not None
+        return sign * group.iqm * is_by_iqm, sign * group.mean
 
-
-def _deviation(scores: list[float]) -> float:
-    return statistics.stdev(scores)  # exactly 0 for equal scores, where NumPy's may not be
-
-
-def _require(kind: str, name: str, known: set[str]) -> None:
-    if name not in known:
-        hint = f"the nearest is {nearest(name, known)!r}" if known else "they have none"
-        raise TraceError(f"no run has the {kind} {name!r}; {hint}")
+    groups.sort(key=merit, reverse=True)
+    best = groups[0]
+    for group in groups[1:]:
+        group.p_better = 0.5 + sign * (inference.chance_higher(best.strata, group.strata) - 0.5)
+        # The survivors of a setting that breaks are no fair sample of it.
+        if not best.breaks_more_than(group):
+            group.p_value = inference.welch(best.strata, group.strata)
+        if group.p_value is not None:
+            leads = merit(best)[1] > merit(group)[1]  # the best IQM may have the worse mean
+            group.p_adjusted = inference.adjusted(group.p_value, len(groups)) if leads else 1.0

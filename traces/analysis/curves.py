@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from rlbus.traces.analysis.inference import TAILS
 from rlbus.traces.analysis.runs import Rows
 
 
@@ -57,3 +58,27 @@ def on_grid(x: Rows, y: Rows, grid: Rows) -> tuple[int, Rows]:
         between = np.interp(grid, places, np.bincount(where, y) / np.bincount(where))
         values = np.where(counts, np.bincount(bins, y, len(grid)) / counts, between)
     return int(start), values[start:end]
+
+
+def mean_curve(curves: Sequence[tuple[Rows, Rows]], limit: int) -> tuple[Rows, Rows, Rows, Rows]:
+    """Return places that all the curves cover, their mean there, and its bootstrap interval.
+
+    Unlike Student's interval, this never leaves the range of the curves.
+    """
+    first, last = max(x[0] for x, _ in curves), min(x[-1] for x, _ in curves)
+    if first >= last:  # as when each run has one value, and they end a few steps apart
+        grid = np.array([first])
+        values = np.array([np.interp(grid, x, y) for x, y in curves])
+    else:
+        grid = common_grid([x[(x >= first) & (x <= last)] for x, _ in curves], limit)
+        values = np.array([_over(x, y, grid) for x, y in curves])
+    draws = np.random.default_rng(0).multinomial(len(curves), [1 / len(curves)] * len(curves), 2000)
+    with np.errstate(all="ignore"):
+        low, high = np.quantile(draws @ values / len(curves), TAILS, axis=0)
+        return grid, values.mean(axis=0), low, high
+
+
+def _over(x: Rows, y: Rows, grid: Rows) -> Rows:
+    """As `on_grid`, for a curve that may reach past both ends of the grid."""
+    start, values = on_grid(x, y, np.concatenate([[grid[0] - 1], grid, [x[-1] + 1]]))
+    return values[1 - start :]

@@ -10,7 +10,7 @@ import orjson
 
 from rlbus.traces.analysis.figures import Spans
 from rlbus.traces.analysis.runs import Run, lines_by_run
-from rlbus.traces.analysis.tables import Table
+from rlbus.traces.analysis.tables import Row, Table
 from rlbus.traces.format.reading import Line
 
 _MARKS = (
@@ -22,20 +22,24 @@ _MARKS = (
 )
 
 
-def write_csv(file: BinaryIO, table: Table) -> int:
+def write_csv(file: BinaryIO, table: Table | list[Row]) -> int:
     """Write the table, and return the number of its rows."""
     text = io.TextIOWrapper(file, "utf-8", newline="")
     writer = csv.writer(text)
-    writer.writerow(map(_cell, table.columns))
+    if isinstance(table, Table):
+        columns = table.columns
+    else:
+        columns = [*dict.fromkeys(column for row in table for column in row)]
+    writer.writerow(map(spreadsheet_cell, columns))
     count = 0
     for row in table:
-        writer.writerow([_cell(row.get(column)) for column in table.columns])
+        writer.writerow([spreadsheet_cell(row.get(column)) for column in columns])
         count += 1
     text.detach()
     return count
 
 
-def _cell(value: Any) -> Any:
+def spreadsheet_cell(value: Any) -> Any:
     if isinstance(value, list | dict):
         return repr(value)
     # A spreadsheet would run such text as a formula.

@@ -5,7 +5,7 @@ from typing import Any
 
 from rlbus.traces.format.encoding import decoded_data
 from rlbus.traces.format.reading import Line
-from rlbus.utils.trees import flat_items, is_container, map_leaves
+from rlbus.utils.trees import is_container, map_leaves
 
 PHASES = ("sampling", "learning", "evaluating")
 
@@ -44,11 +44,21 @@ def flatten(value: Any) -> dict[str, Any]:
     {'a/b': 1, "a/b'": 2}
     """
     flat: dict[str, Any] = {}
-    for name, leaf in flat_items(value) if isinstance(value, dict) else ():
+    if isinstance(value, dict):
+        _add_leaves(flat, value, "")
+    return flat
+
+
+def _add_leaves(flat: dict[str, Any], branch: dict[Any, Any], prefix: str) -> None:
+    """Parsed data has only dicts to open, and the general walker would double a reading's time."""
+    for key, value in branch.items():
+        name = f"{prefix}{key}"
+        if isinstance(value, dict):
+            _add_leaves(flat, value, f"{name}/")
+            continue
         while name in flat:
             name += "'"
-        flat[name] = leaf
-    return flat
+        flat[name] = value
 
 
 def settings_of(config: Any) -> dict[str, Any]:

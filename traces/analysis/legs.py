@@ -7,6 +7,7 @@ run or a restored checkpoint.
 import math
 from array import array
 from collections import defaultdict
+from collections.abc import Collection
 from typing import Any
 
 from attrs import Factory, define
@@ -18,6 +19,9 @@ from rlbus.traces.format.reading import Line, Place, Reader
 
 Reading = tuple[int, int, int]
 """The clock's steps, episodes and iterations."""
+
+Wanted = bool | Collection[str]
+"""Which numbers of the results to keep: all, none, or those under these keys."""
 
 
 def _table() -> "array[float]":
@@ -48,6 +52,10 @@ class Leg:
     """What the run was restored from: a `"checkpoint"` that carried its id, or a bare `"clock"`."""
     initialised: bool = False
     config: Any = None
+    launch: dict[str, Any] | None = None
+    """The command, the commit and the rest of its provenance."""
+    transcripts: list[tuple[str, str | None]] = Factory(list)
+    """The files that hold its rollouts, each with the run's id there."""
     restored_from: Any = None
     ending: dict[str, Any] | None = None
     last_line: Place = 0
@@ -60,9 +68,14 @@ class Leg:
     checkpoint_paths: list[str] = Factory(list)
     other_returns: "defaultdict[str, array[float]]" = Factory(lambda: defaultdict(_table))
     results: "defaultdict[str, array[float]]" = Factory(lambda: defaultdict(_table))
+    result_keys: dict[str, bool] = Factory(dict)
+    """Whether each key of its results was ever one number. Empty if no results were wanted."""
     spans: "defaultdict[str, array[float]]" = Factory(lambda: defaultdict(_table))  # start, end
     aborted: "array[float]" = Factory(_table)  # ..., count
+    cuts: "array[float]" = Factory(_table)  # ..., count; a row for each reset that aborted some
     troubles: Troubles = Factory(Troubles)
+    disorder: Place = 0
+    """The first line that is out of order, if one is."""
 
     @property
     def end(self) -> Reading:
@@ -80,14 +93,34 @@ class Leg:
         return self.inherits and any(self.start)
 
     @property
-    def stopped_by_signal(self) -> bool:
-        return str((self.ending or {}).get("reason")).startswith("received SIG")
+    def status(self) -> str:
+        return "unfinished" if self.ending is None else str(self.ending.get("status"))
+
+    @property
+    def reason(self) -> str | None:
+        reason = (self.ending or {}).get("reason")
+        return str(reason) if reason else None
+
+    @property
+    def stops(self) -> list[dict[str, Any]]:
+        """Each request to stop that no restore undid, as `kind` and `reason`."""
+        stops = (self.ending or {}).get("stops", ())
+        return [{"kind": s["kind"], "reason": str(s["reason"])} for s in stops if not s["undone"]]
+
+    @property
+    def diverged(self) -> bool:
+        """Whether it was told to stop for a NaN, whatever else stopped it."""
+        return any(stop["kind"] == "nan" for stop in self.stops)
+
+    def cut_short_by(self, kind: str) -> bool:
+        """Tell whether a stop of this kind came first, and before its work was all done."""
+        kinds = [stop["kind"] for stop in self.stops]
+        return self.status == "stopped" and kinds[:1] == [kind] and "limit" not in kinds
 
     @property
     def finished(self) -> bool:
         """Whether it ended as the program meant it to."""
-        status = (self.ending or {}).get("status")
-        return status in ("completed", "stopped") and not self.stopped_by_signal
+        return self.status in ("completed", "stopped") and not self.cut_short_by("signal")
 
     @property
     def trained(self) -> bool:
@@ -98,8 +131,8 @@ def _reading(line: Line) -> Reading:
     return line["step"], line["episodes"], line["iteration"]
 
 
-def read_legs(reader: Reader, *, results: bool = False) -> list[Leg]:
-    """Read the whole trace. With `results`, also keep every number of every result."""
+def read_legs(reader: Reader, *, results: Wanted = False) -> list[Leg]:
+    """Read the whole trace."""
     scan = _Scan(results)
     leg = None
     seq = step = iteration = 0
@@ -111,7 +144,7 @@ def read_legs(reader: Reader, *, results: bool = False) -> list[Leg]:
             leg = scan.begin(number, line, inherits=True)
         else:
             if line["seq"] <= seq and "format" not in line and not disorder:
-                disorder = number
+                disorder = leg.disorder = number
             if (line["step"] < step or line["iteration"] < iteration) and "restored" not in line:
                 leg = scan.restore(leg, number, line, _reading(line))
         if "restored" in line:
@@ -129,8 +162,7 @@ def read_legs(reader: Reader, *, results: bool = False) -> list[Leg]:
             scan.identify(leg, line)
         if event in _COLLECTED:
             scan.collect(leg, number, line)
-        # An infinite bound in a config is no sign of trouble.
-        if "non_finite" in line and event != "algorithm_init":
+        if "non_finite" in line:
             leg.troubles.see_non_finite(number, line)
     if disorder:
         reader.warn(
@@ -160,16 +192,18 @@ _BOUNDS = frozenset({"algorithm_init", "algorithm_end", "checkpoint_loaded"})
 _COLLECTED = Spans.EVENTS | {
     *("episode_end", "episodes_ended", "episode_aborted"),
     *("train_result", "checkpoint_saved", "handler_failed", "algorithm_end"),
+    *("launched", "stalled", "transcripts_opened"),
 }
 
 
 class _Scan:
-    def __init__(self, results: bool) -> None:
+    def __init__(self, results: Wanted) -> None:
         self.legs: list[Leg] = []
         self.identity: dict[str, Any] = {}
         self.cut_results = 0
         self._results = results
         self._together: tuple[Place, Any, float] = (0, None, 0)  # first line, step, latest slot
+        self._tick = None  # which the batches of several runners share, if they are of one step
         self._aborted_game = None
         self._spans = Spans()
         self._played = [0.0, 0]  # the sum and count of the returns of the evaluation under way
@@ -221,18 +255,26 @@ class _Scan:
             self._ended(leg, number, line, decoded_data(line)["returns"], data["slots"])
         elif event == "episode_aborted":
             if line["source"] == "train" and not data.get("closing"):
-                leg.aborted.extend((number, line["step"], self._count_aborted(line)))
+                self._aborted(leg, number, line)
         elif event == "train_result":
             if line["source"] == "train" and line["runner"] is None:
                 self._result(leg, number, line)
         elif event == "checkpoint_saved":
             leg.checkpoints.extend((number, *_reading(line)))
             leg.checkpoint_paths.append(str(data.get("path") or ""))
+        elif event == "launched":
+            leg.launch = data
+        elif event == "transcripts_opened":
+            leg.transcripts.append((str(data.get("path")), self.identity.get("id")))
+        elif event == "stalled":
+            leg.troubles.see_stall(line)
         elif event == "handler_failed":
-            leg.troubles.see_failure(line)
+            leg.troubles.see_failure(number, line)
         elif event == "algorithm_end":
             if data.get("status") == "failed":
-                leg.troubles.see_crash(line)
+                leg.troubles.see_crash(number, line)
+            if data is leg.ending and leg.diverged:
+                leg.troubles.see_nan_stop(leg.iterations[-6] if len(leg.iterations) > 3 else 0)
         else:
             self._phase(leg, number, line)
 
@@ -244,7 +286,10 @@ class _Scan:
             table = leg.returns
             # One step's episodes come in the order of their slots.
             began, when, slot = self._together
-            if table and when == step and type(slots[0]) is int and slots[0] > slot:
+            tick, before = line["data"].get("tick"), self._tick
+            self._tick = tick
+            follows = when == step and type(slots[0]) is int and slots[0] > slot
+            if table and tick == before and (follows or tick is not None):
                 number = began
             last = slots[-1] if type(slots[-1]) is int else math.inf
             self._together = number, step, -1 if "more" in line["data"] else last
@@ -254,10 +299,21 @@ class _Scan:
         for value in returns:
             table.extend((number, step, value))
 
+    def _aborted(self, leg: Leg, number: Place, line: Line) -> None:
+        row = number, line["step"], self._count_aborted(line)
+        leg.aborted.extend(row)
+        if not row[2] or line["data"].get("reason"):  # a failure is no sign of a long episode
+            return
+        cuts = leg.cuts
+        if cuts and cuts[-2] == line["step"] and not (leg.returns and leg.returns[-3] > cuts[-3]):
+            cuts[-1] += row[2]
+        else:
+            cuts.extend(row)
+
     def _count_aborted(self, line: Line) -> int:
-        """A game counts once, and an episode that took no step not at all."""
-        episode = line["data"].get("episode")
-        if not isinstance(episode, dict) or not episode.get("length"):
+        """A game counts once, and an episode that took no step only if it failed."""
+        episode, reason = line["data"].get("episode"), line["data"].get("reason")
+        if not isinstance(episode, dict) or not (episode.get("length") or reason):
             return 0
         before, self._aborted_game = self._aborted_game, episode.get("env_episode_id")
         return int(before is None or before != self._aborted_game)
@@ -271,7 +327,9 @@ class _Scan:
         if self._results:
             self.cut_results += "cut" in line
             for key, value in flat_field(line, "result").items():
-                if type(value) in (int, float, bool):
+                is_number = type(value) in (int, float, bool)
+                leg.result_keys[key] = is_number or leg.result_keys.get(key, False)
+                if is_number and (self._results is True or key in self._results):
                     leg.results[key].extend((number, line["step"], line["iteration"], value))
 
     def _phase(self, leg: Leg, number: Place, line: Line) -> None:

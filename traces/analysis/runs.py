@@ -11,7 +11,7 @@ from attrs import Factory, define
 from numpy.typing import NDArray
 
 from rlbus.traces.analysis.figures import settings_of
-from rlbus.traces.analysis.legs import Leg, Reading, read_legs
+from rlbus.traces.analysis.legs import Leg, Reading, Wanted, read_legs
 from rlbus.traces.format.reading import Line, Reader, TraceWarning
 
 Rows = NDArray[np.float64]
@@ -34,6 +34,8 @@ class Run:
     """Its place among the runs of its trace."""
     parents: dict[Leg, tuple[Leg, float]] = Factory(dict)
     """The leg that each resume took up, and the line up to which it did."""
+    is_latest: bool = False
+    """Whether it wrote its trace's last line, and so may still be at work."""
 
     @property
     def name(self) -> str | None:
@@ -43,6 +45,11 @@ class Run:
     def id(self) -> str | None:
         """The `bus.run_id` that it last had, which an old trace lacks."""
         return self.tip.id or self.legs[-1].id
+
+    @property
+    def base(self) -> Reading:
+        """Where its counts start: a second run on one bus finds the clock past zero."""
+        return (0, 0, 0) if self.root.inherits else self.root.start
 
     @property
     def trace(self) -> str:
@@ -74,7 +81,7 @@ def rows_of(table: "array[float] | None", width: int) -> Rows:
     return np.frombuffer(table or b"").reshape(-1, width)
 
 
-def runs_in(readers: Iterable[Reader], *, results: bool = False) -> list[Run]:
+def runs_in(readers: Iterable[Reader], *, results: Wanted = False) -> list[Run]:
     runs = [run for reader in readers for run in read_runs(reader, results=results)]
     seen: dict[tuple[str | None, ...], Run] = {}
     for run in runs:
@@ -90,8 +97,8 @@ def runs_in(readers: Iterable[Reader], *, results: bool = False) -> list[Run]:
     return runs
 
 
-def read_runs(reader: Reader, *, results: bool = False) -> list[Run]:
-    """Return one trace's runs. With `results`, they keep every number of every result."""
+def read_runs(reader: Reader, *, results: Wanted = False) -> list[Run]:
+    """Return one trace's runs."""
     known = _Known()
     runs: list[Run] = []
     run = None
@@ -107,6 +114,8 @@ def read_runs(reader: Reader, *, results: bool = False) -> list[Run]:
         if leg.trained:
             run.tip = leg
         known.add(run, leg)
+    if run is not None:
+        run.is_latest = True
     for run in runs:
         _undo(run)
     return runs

@@ -1,6 +1,6 @@
 """What happened in a run, as plain data."""
 
-import re
+import math
 from itertools import pairwise
 from typing import Any
 
@@ -8,13 +8,15 @@ import numpy as np
 
 from rlbus.traces.analysis.figures import PHASES
 from rlbus.traces.analysis.legs import Leg
+from rlbus.traces.analysis.problems import problems
 from rlbus.traces.analysis.runs import Rows, Run, rows_of
+from rlbus.traces.live import ALIVE, live_state
 
 RECENT = 100
 """The number of episodes in the latest mean return."""
 
 _TREND_POINTS = 32
-_NAN_STOP = re.compile(r" is (nan|-?inf)$")  # the reason that `StopOnNaN` gives
+_ROUTINE_RESETS, _ROUTINE_SHARE = 3, 0.05  # as for `Metrics`
 
 
 def summarise(run: Run) -> dict[str, Any]:
@@ -22,20 +24,24 @@ def summarise(run: Run) -> dict[str, Any]:
     legs = run.legs
     # A script that only loads a checkpoint to look at it does not change how the run ended.
     final = next((leg for leg in reversed(legs) if leg.initialised or leg.trained), legs[-1])
-    base = (0, 0, 0) if run.root.inherits else run.root.start
-    steps, episodes, iterations = (end - zero for end, zero in zip(run.tip.end, base, strict=True))
+    steps, episodes, iterations = np.subtract(run.tip.end, run.base).tolist()
     returns = run.kept("returns", 3)
+    is_biased = biased_by_resets(run, returns)
     duration = sum(leg.duration for leg in legs)
     taken = sum(leg.end[0] - leg.start[0] for leg in legs)
-    ending = _ending(final)
-    is_stopped = ending["status"] == "stopped"
-    first_non_finite = (leg.troubles.first_non_finite for leg in legs)
+    state, idle = _state(run, final)
     return {
         "run": run.name,
         "run_id": run.id,
-        **ending,
-        "stopped_for_nan": is_stopped and bool(_NAN_STOP.search(ending["reason"] or "")),
-        "stopped_for_signal": is_stopped and final.stopped_by_signal,
+        "status": final.status,
+        "state": state,
+        "idle_seconds": idle,
+        "reason": final.reason,
+        "stops": final.stops,
+        # The figures are the tip's, even if a later launch began and trained nothing.
+        "stopped_for_nan": final.diverged or run.tip.diverged,
+        "stopped_for_signal": final.cut_short_by("signal"),
+        "stopped_for_pruning": final.cut_short_by("pruned"),
         "started": legs[0].began,
         "duration_s": duration,
         "steps": steps,
@@ -44,18 +50,16 @@ def summarise(run: Run) -> dict[str, Any]:
         "aborted_episodes": int(run.kept("aborted", 3)[:, 2].sum()),
         "iterations": iterations,
         "steps_per_second": taken / duration if duration and taken else None,
-        "returns": _returns(returns),
+        "returns": _returns(returns, is_biased),
+        "biased_by_resets": is_biased,
         "recent_episodes": len(recent(returns)),
         "other_sources": _other_sources(run),
         "evaluations": _evaluations(run.kept("evaluations", 3)),
         "checkpoints": _checkpoints(run),
         "resumes": _resumes(run),
         "undone_steps": taken - _kept_steps(run),
-        "handler_failures": _failures(run),
-        "errors": _errors(run),
-        "kills": _kills(run),
-        "first_non_finite": next(filter(None, first_non_finite), None),
-        "non_finite": _non_finite(run),
+        **problems(run, is_alive=state in ALIVE),
+        "provenance": next((leg.launch for leg in reversed(legs) if leg.launch), None),
         "config": run.config,
         "config_changes": _config_changes(run),
         "time_s": _times(run, duration),
@@ -69,11 +73,40 @@ def recent(returns: Rows) -> Rows:
     return returns[np.searchsorted(returns[:, 0], returns[-RECENT, 0]) :]
 
 
-def _ending(leg: Leg) -> dict[str, Any]:
-    if leg.ending is None:
-        return {"status": "unfinished", "reason": None}
-    reason = leg.ending.get("reason")
-    return {"status": str(leg.ending.get("status")), "reason": reason and str(reason)}
+def biased_by_resets(run: Run, returns: Rows, until: float = math.inf) -> bool:
+    """Tell whether resets kept cutting episodes short among the last of these, up to a step.
+
+    Only the short episodes then have a return, so their mean is not the policy's.
+    """
+    since = returns[-RECENT, 0] if len(returns) >= RECENT else 0
+    cuts = run.kept("cuts", 3)
+    counts = cuts[(cuts[:, 0] > since) & (cuts[:, 1] <= until), 2]
+    share = _ROUTINE_SHARE * (counts.sum() + min(len(returns), RECENT))
+    return len(counts) >= _ROUTINE_RESETS and bool(counts.sum() >= share)
+
+
+def result_figures(run: Run) -> dict[str, dict[str, Any]]:
+    """Return each result's first, last and extreme values, of a run read with its results."""
+    figures: dict[str, dict[str, Any]] = {}
+    for key in dict.fromkeys(key for leg in run.legs for key in leg.results):
+        rows = run.kept("results", 4, key)
+        if not len(rows):
+            continue
+        figures[key] = {"count": len(rows), "first": float(rows[0, 3]), "last": float(rows[-1, 3])}
+        known = rows[~np.isnan(rows[:, 3])]
+        for name, find in (("min", np.argmin), ("max", np.argmax)):
+            row = known[find(known[:, 3])].tolist() if len(known) else None
+            figures[key] |= {name: row and row[3], f"{name}_step": row and int(row[1])}
+    return figures
+
+
+def _state(run: Run, final: Leg) -> tuple[str, float | None]:
+    """Return how it ended, or else whether it is at work and for how long it has been silent."""
+    if final.ending is None and not run.is_latest and final.initialised:
+        return "dead", None  # another has written to its trace since
+    if final.ending is None and run.is_latest and (live := live_state(run.reader.name, final.id)):
+        return live.state, live.idle_seconds
+    return final.status, None
 
 
 def _best(rows: Rows) -> dict[str, Any]:
@@ -88,7 +121,7 @@ def _mean(values: Rows) -> float:
         return float(values.mean())
 
 
-def _returns(rows: Rows) -> dict[str, Any] | None:
+def _returns(rows: Rows, is_biased: bool) -> dict[str, Any] | None:
     if not len(rows):
         return None
     values = rows[:, 2]
@@ -97,7 +130,7 @@ def _returns(rows: Rows) -> dict[str, Any] | None:
         "first": float(values[0]),
         **_best(rows),
         "last": float(values[-1]),
-        "recent_mean": _mean(recent(rows)[:, 2]),
+        "recent_mean": None if is_biased else _mean(recent(rows)[:, 2]),
         "trend": _trend(rows[:, 1], values),
     }
 
@@ -144,7 +177,7 @@ def _resumes(run: Run) -> list[dict[str, Any]]:
         {
             "step": leg.start[0],
             "path": leg.restored_from and str(leg.restored_from),
-            "after": before and ("running" if leg.continues else _ending(before)["status"]),
+            "after": before and ("running" if leg.continues else before.status),
             "after_step": before and before.end[0],
         }
         for before, leg in pairs
@@ -159,55 +192,6 @@ def _kept_steps(run: Run) -> int:
         child, leg = leg, run.parents[leg][0]
         steps += min(child.start[0], leg.end[0]) - leg.start[0]
     return steps
-
-
-def _failures(run: Run) -> list[dict[str, Any]]:
-    found: dict[tuple[str, str], dict[str, Any]] = {}
-    for leg in run.legs:
-        for (handler, kind), failure in leg.troubles.failures.items():
-            first = {
-                "handler": handler,
-                "event": failure.event,
-                "error": f"{kind}: {failure.message}",
-                "first_step": int(failure.steps[0]),
-                "count": 0,
-            }
-            found.setdefault((handler, kind), first)["count"] += len(failure.steps)
-    return list(found.values())
-
-
-def _went_on(run: Run, place: int) -> bool:
-    return any(leg.initialised or leg.trained for leg in run.legs[place + 1 :])
-
-
-def _errors(run: Run) -> list[dict[str, Any]]:
-    found: dict[tuple[str, ...], dict[str, Any]] = {}
-    for place, leg in enumerate(run.legs):
-        for key, error in leg.troubles.errors.items():
-            entry = found.setdefault(key, {**error, "count": 0, "resumed": False})
-            entry["count"] += error["count"]
-            entry["handlers"] = list(dict.fromkeys(entry["handlers"] + error["handlers"]))
-            if error["fatal"]:
-                entry.update(fatal=True, resumed=_went_on(run, place))
-    return list(found.values())
-
-
-def _kills(run: Run) -> list[dict[str, Any]]:
-    """List the processes that began the run and never ended it. The last may still be at work."""
-    continued = {before for before, leg in pairwise(run.legs) if leg.continues}
-    return [
-        {"step": leg.end[0], "resumed": _went_on(run, place)}
-        for place, leg in enumerate(run.legs)
-        if leg.initialised and leg.ending is None and leg not in continued
-    ]
-
-
-def _non_finite(run: Run) -> list[dict[str, Any]]:
-    found: dict[tuple[str, ...], dict[str, Any]] = {}
-    for leg in run.legs:
-        for key, entry in leg.troubles.non_finite.items():
-            found.setdefault(key, {**entry, "count": 0})["count"] += entry["count"]
-    return list(found.values())
 
 
 def _config_changes(run: Run) -> list[dict[str, Any]]:

@@ -7,6 +7,7 @@ import math
 import numbers
 import os
 import re
+import sys
 import traceback
 from argparse import Namespace
 from collections import deque
@@ -42,6 +43,8 @@ class _Limits(NamedTuple):
     items: int
     text: int
     depth: int
+    key: int = _MAX_KEY
+    values: int = _MAX_VALUES
 
 
 # Tried in turn until the line fits. Tightening everywhere at once cuts the large values and
@@ -54,6 +57,8 @@ _LIMITS = (
     _Limits(128, 0, 0, 200, 3),
     _Limits(16, 0, 0, 200, 3),
 )
+_ANY = sys.maxsize
+_WHOLE = _Limits(_ANY, _ANY, _ANY, _ANY, 24, _ANY, _ANY)
 
 
 class _TooLarge(Exception):
@@ -76,6 +81,13 @@ def encode(line: dict[str, Any]) -> bytes:
     walk = _Walk(_LIMITS[-1])
     walk.cut["data"] = "too large"
     return walk.line({**line, "data": {}})
+
+
+def encode_whole(data: dict[str, Any]) -> dict[str, bytes]:
+    """Return a line's `data`, and its `non_finite` if any, as JSON with nothing shortened."""
+    walk = _Walk(_WHOLE)
+    fields = walk.mapping({"data": data}, "", 0) | {"non_finite": walk.non_finite, "cut": walk.cut}
+    return {name: orjson.dumps(value) for name, value in fields.items() if value}
 
 
 def decoded_data(line: Mapping[str, Any]) -> dict[str, Any]:
@@ -142,7 +154,7 @@ class _Walk:
 
     def __init__(self, limits: _Limits) -> None:
         self.limits = limits
-        self.left = _MAX_VALUES
+        self.left = limits.values
         self.within: list[int] = []
         self.non_finite: dict[str, str] = {}
         self.cut: dict[str, str] = {}
@@ -172,7 +184,7 @@ class _Walk:
         self.spend(size)
         plain = value.copy()
         for key, item in value.items():
-            if type(key) is not str or not key.isascii() or len(key) > _MAX_KEY:
+            if type(key) is not str or not key.isascii() or len(key) > self.limits.key:
                 return self.odd_mapping(value, path, depth)
             # Most values are right as they are, and this loop is most of a line's cost.
             kind = type(item)
@@ -195,7 +207,7 @@ class _Walk:
         taken = {key for key in value if type(key) is str}
         for key, item in value.items():
             whole = _str(key)
-            name = _valid(whole[:_MAX_KEY])
+            name = _valid(whole[: self.limits.key])
             if type(key) is not str or name != key:
                 if name in taken:
                     name = f"{name} #{len(plain)}"
@@ -238,7 +250,7 @@ class _Walk:
             return None
         if isinstance(value, list | tuple | set | frozenset | deque | range):
             return self.nested(value, value, path, depth)
-        if (fields := _fields(value)) is not None:
+        if (fields := content_of(value)) is not None:
             return self.nested(value, fields, path, depth)
         if hasattr(type(value), "tolist") and hasattr(type(value), "shape"):  # such as a Series
             return self.array(value, path, depth)
@@ -322,7 +334,7 @@ def _kind(value: Any) -> str | None:
     return value.dtype.kind if isinstance(value, np.ndarray) else None
 
 
-def _fields(value: Any) -> dict[Any, Any] | None:
+def content_of(value: Any) -> dict[Any, Any] | None:
     """Return the content of what is written as an object, or `None` for anything else."""
     if isinstance(value, dict):
         return dict(dict.items(value))  # a batch class may count rows, or convert on access

@@ -1,24 +1,25 @@
 """What a trace line says about an event."""
 
 import functools
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import attrs
-import numpy as np
 import orjson
 
 from rlbus.events import AlgorithmInit, Bus, EpisodesEnded, Event, event_name
-from rlbus.traces.format.encoding import type_name
+from rlbus.traces.format import batches
+from rlbus.traces.format.configs import by_value
+from rlbus.traces.format.encoding import MAX_LINE_BYTES, encode, type_name
+from rlbus.traces.format.hiding import Secrets
 
-FORMAT = 1
+FORMAT = 2
 """The version of the line format."""
 
 COLUMNS = {"slots": int, "returns": float, "lengths": int, "terminated": bool, "truncated": bool}
 """The arrays of a batch of ended episodes."""
-
-_BATCH_ROWS = 512  # so many fit in a line, whatever their values
 
 _FRAMEWORK = frozenset(
     {
@@ -46,12 +47,12 @@ _OPTIONAL = frozenset(
         "failed_event",
         "game_length",
         "game_return",
-        "more",
         "repeated",
         "video",
     }
 )
-_UNWRITTEN = frozenset({"source", "runner", "announced", "in_batch"})
+_UNWRITTEN = frozenset({"source", "runner", "events"})
+_OF_AN_EPISODE = frozenset({"episode", "env_index", "env", "more", "tick"})
 
 
 class Fields(NamedTuple):
@@ -87,19 +88,42 @@ Identity = tuple[str, str | None]
 
 
 class Lines:
-    """Makes the lines of one bus's events, numbered in turn. Their values are not yet encoded."""
+    """Makes the lines of one bus's events, numbered in turn, and encodes them without secrets."""
 
     def __init__(self, bus: Bus) -> None:
         self.bus = bus
         self._run: str | None = None
         self._seq = -1
         self._restored = bus.clock.restored
+        self._secrets = Secrets()
 
     def of(self, event: Event) -> list[dict[str, Any]]:
         """Return an event's line. A batch of episodes may take several, or none."""
         if isinstance(event, EpisodesEnded):
-            return [line_of(self.stamp(event), data) for data in _batch_data(event)]
+            return [self.stamp(event) | fields for fields in batches.split(event, COLUMNS)]
         return [line_of(self.stamp(event), data_of(event))]
+
+    def of_each(self, batch: EpisodesEnded) -> list[dict[str, Any]]:
+        """Return a line for each episode of a batch."""
+        ends = batch.singly()
+        return [
+            line_of(self.stamp(end), data_of(end) | batches.ties(batch, end is ends[-1]))
+            for end in ends
+        ]
+
+    def encode(self, line: dict[str, Any]) -> bytes:
+        """Return a line as it is written."""
+        try:
+            is_plain = _is_plain(line["data"])
+            raw = orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE) if is_plain else b""
+        except orjson.JSONEncodeError:
+            raw = b""
+        if not 0 < len(raw) <= MAX_LINE_BYTES:
+            raw = encode(line)
+        if self._secrets.may_be_in(line["event"], raw):
+            self._secrets.hide_in(line := orjson.loads(raw))
+            return orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE)
+        return raw
 
     def identity(self) -> Identity:
         bus = self.bus
@@ -156,33 +180,23 @@ def data_of(event: Event) -> dict[str, Any]:
     for name in fields.framework:
         if (value := getattr(event, name, None)) is not None:
             data[name] = type_name(value)
+    if isinstance(event, AlgorithmInit):
+        data["config"] = by_value(event.config)
     return data
 
 
-def _batch_data(event: EpisodesEnded) -> Iterator[dict[str, Any]]:
-    columns: dict[str, Any] = {
-        name: np.asarray(getattr(event, name), kind) for name, kind in COLUMNS.items()
-    }
-    if event.agent_ids is not None:  # a game is one row, once it is over
-        if event.game_return is None:
-            return
-        columns = {name: values[-1:] for name, values in columns.items()}
-        columns |= {
-            "returns": np.array([event.game_return]),
-            "lengths": np.array([event.game_length or 0]),
-        }
-    size = len(columns["slots"])
-    for start in range(0, size, _BATCH_ROWS):
-        end = start + _BATCH_ROWS
-        data: dict[str, Any] = {name: _whole(values[start:end]) for name, values in columns.items()}
-        yield {**data, "more": True} if end < size or event.more else data
-
-
-def _whole(values: Any) -> Any:
-    if values.dtype.kind == "f" and not np.isfinite(values).all():
-        return values.tolist()  # for the encoder to note each place
-    values = np.ascontiguousarray(values)
-    return orjson.Fragment(orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY))
+def _is_plain(data: Any) -> bool:
+    """Tell whether orjson writes this as `encode` would. Most lines of most runs are such."""
+    if type(data) is orjson.Fragment:
+        return True
+    episode = data.get("episode")
+    return (
+        type(episode) is dict
+        and data.keys() <= _OF_AN_EPISODE
+        and not episode["custom_data"]
+        and "agent_id" not in episode
+        and math.isfinite(episode["return"])
+    )
 
 
 def _summary(episode: Any) -> Any:

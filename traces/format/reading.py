@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import mmap
 import operator
 import os
 import re
@@ -12,16 +13,20 @@ import tempfile
 import warnings
 import weakref
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import orjson
 
 from rlbus.events import Event, event_classes
+from rlbus.traces.format.batches import PIECE
 from rlbus.traces.format.encoding import decoded_data
+from rlbus.traces.format.hiding import Secrets
 from rlbus.traces.format.lines import COLUMNS, FORMAT
+from rlbus.traces.format.upgrading import upgrade
 from rlbus.utils.types import StrPath
 
 MAX_BYTES = 2**20
@@ -32,6 +37,8 @@ MAX_DEPTH = 100
 
 STDIN = "-"
 """The path that means standard input."""
+
+SEE_IMPORT = "rlbus import converts other tools' logs"
 
 Line = dict[str, Any]
 
@@ -44,6 +51,7 @@ _header = operator.itemgetter(
 )
 _FIRST_LINE = re.compile(rb'{"format":\d+,"(?:event|excerpt|run_id)":')
 _MAX_JOINED = 16  # writers in a row that were killed within their first line
+_TAIL_BYTES = 2**23  # room for the episodes that thousands of slots abort after a run's end
 _LAST_TIME = 2**37  # in the year 6325; a time in milliseconds is later
 
 
@@ -66,7 +74,7 @@ def read_trace(
     *,
     skip_bad: bool = False,
 ) -> Iterator[Line]:
-    """Yield a trace's lines as they were written, in constant memory.
+    """Yield a trace's lines in today's format and without secrets, in constant memory.
 
     A line that a kill cut short is skipped with a `TraceWarning`. Work that a resume undid is
     included.
@@ -86,6 +94,22 @@ def read_trace(
     names = None if events is None else _names(events)
     lines = Reader(path, skip_bad=skip_bad).lines()
     return (line for _, line in lines if names is None or line["event"] in names)
+
+
+def last_lines(path: Path) -> Iterator[Line]:
+    """Yield the whole lines near a trace's end, the last first. Only a packed one is all read."""
+    if path.suffix == ".gz":
+        yield from reversed(deque(read_trace(path), maxlen=_TAIL_BYTES // 256))
+        return
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        end = len(content)
+        first = max(end - _TAIL_BYTES, 0)
+        while end > first:
+            start = max(content.rfind(b"\n", first, end - 1) + 1, first)
+            with suppress(_Damage):
+                _check(line := _parse(content[start:end].removeprefix(codecs.BOM_UTF8)))
+                yield line
+            end = start
 
 
 def _names(events: Any) -> set[str]:
@@ -112,7 +136,7 @@ class Reader:
         self.progress: Callable[[int], None] | None = None
         """Is told now and then how many bytes have been read."""
         self._label = "standard input" if self.path is None else self.name
-        self._skip_bad = skip_bad
+        self.skip_bad = skip_bad
         self._copy: IO[bytes] | None = None
         self._readings = 0
         self._first_damage = ""
@@ -181,6 +205,8 @@ class Reader:
 
     def _parsed(self, raws: Iterator[bytes]) -> Iterator[tuple[Place, Line]]:
         found = cut = False
+        version, secrets = 1, Secrets()
+        pieces: list[Line] = []
         # A broken line was cut by a kill if the file ends within it or a new writer begins next.
         held: tuple[int, _Damage] | None = None
         for number, raw in enumerate(raws, 1):
@@ -202,12 +228,16 @@ class Reader:
                     if before is None:
                         self._was_cut(number)
                     else:
+                        upgrade(before, version)
+                        secrets.hide_in(before)
                         yield number - 0.5, before
-                if type(version := line.get("format")) is int and version > FORMAT:
+                if type(stated := line.get("format")) is int and stated > FORMAT:
                     raise TraceError(
-                        f"{self._label}, line {number}: the trace has format {version} and this "
+                        f"{self._label}, line {number}: the trace has format {stated} and this "
                         f"rlbus reads format {FORMAT}; a newer format needs a newer rlbus"
                     )
+                if "pieces" in line:
+                    line = _joined(pieces, line)
                 _check(line)
             except _Damage as damage:
                 if not damage.maybe_cut:
@@ -218,12 +248,21 @@ class Reader:
                     cut = True
                     self._was_cut(number)
                 continue
-            found = True
+            found, version = True, stated or version
+            if version < FORMAT:
+                upgrade(line, version)
+            if line["event"] == PIECE:
+                pieces.append(line)
+                continue
+            if secrets.may_be_in(line["event"], raw):
+                secrets.hide_in(line)
             yield number, line
         if held is not None:
             self._damaged(*held, found)
         if not found and self.skipped:
-            raise TraceError(f"{self._label} is not an rlbus trace: {self._first_damage}")
+            raise TraceError(
+                f"{self._label} is not an rlbus trace: {self._first_damage}; {SEE_IMPORT}"
+            )
         if not found:
             raise TraceError(f"{self._label} " + ("has no whole line" if cut else "is empty"))
         if self.skipped:
@@ -236,11 +275,12 @@ class Reader:
 
     def _damaged(self, number: int, damage: _Damage, is_trace: bool) -> None:
         what = f"line {number} {damage.why}"
-        if not self._skip_bad:
+        if not self.skip_bad:
             raise TraceError(
                 f"{self._label} is damaged: {what}; --skip-bad (skip_bad=True) reads past it"
                 if is_trace
-                else f"{self._label} is not an rlbus trace, or its start is damaged: {what}"
+                else f"{self._label} is not an rlbus trace, or its start is damaged: {what}; "
+                f"{SEE_IMPORT}"
             ) from None
         if not self.skipped:
             self._first_damage = what
@@ -261,13 +301,17 @@ def _parse(raw: bytes) -> Line:
     if type(line) is not dict:
         raise _Damage("is not a JSON object")
     if raw.count(b"{") + raw.count(b"[") > MAX_DEPTH:
-        level: list[Any] = [line]
-        for _ in range(MAX_DEPTH):
-            members = (m for one in level for m in (one.values() if type(one) is dict else one))
-            level = [member for member in members if type(member) in (dict, list)]
-        if level:
-            raise _Damage(f"is nested deeper than the limit of {MAX_DEPTH}")
+        _check_depth(line)
     return line
+
+
+def _check_depth(line: Line) -> None:
+    level: list[Any] = [line]
+    for _ in range(MAX_DEPTH):
+        members = (m for one in level for m in (one.values() if type(one) is dict else one))
+        level = [member for member in members if type(member) in (dict, list)]
+    if level:
+        raise _Damage(f"is nested deeper than the limit of {MAX_DEPTH}")
 
 
 def _unjoin(raw: bytes, damage: _Damage) -> tuple[Line | None, Line]:
@@ -289,9 +333,23 @@ def _unjoin(raw: bytes, damage: _Damage) -> tuple[Line | None, Line]:
     raise damage
 
 
+def _joined(pieces: list[Line], line: Line) -> Line:
+    """Give a line the fields that were too long for it, and the marks on their first piece."""
+    try:
+        count = line.pop("pieces")
+        first, texts = pieces[-count], [piece["data"]["text"] for piece in pieces[-count:]]
+        joined: Line = first | line | orjson.loads("".join(texts))
+    except (LookupError, TypeError, orjson.JSONDecodeError):
+        raise _Damage("lacks some of the pieces that come before it") from None
+    finally:
+        pieces.clear()
+    _check_depth(joined)
+    return joined
+
+
 def _check(line: Line) -> None:
     """Refuse what the readers of a line could not rely on."""
-    if line.get("format", FORMAT) != FORMAT:
+    if line.get("format", FORMAT) not in (1, FORMAT):
         raise _Damage("has a `format` that is not a version of rlbus's")
     try:
         event, time, seq, run, source, runner, step, episodes, iteration, data = _header(line)
@@ -331,14 +389,27 @@ def _check(line: Line) -> None:
             and (type(data.get("game_return", 0)) in _NUMBER or "data.game_return" in places)
         ):
             raise _Damage("has an episode whose return or length is not a number")
+    elif event == "algorithm_end" and not _are_stops(data.get("stops", [])):
+        raise _Damage("has `stops` that are not a list of kinds and reasons")
     elif event == "episodes_ended" and not _is_batch(decoded_data(line)):
         raise _Damage("has episodes whose columns differ in length, or are not numbers")
 
 
+def _are_stops(stops: Any) -> bool:
+    return type(stops) is list and all(
+        type(stop) is dict and stop.keys() >= {"kind", "reason", "undone"} for stop in stops
+    )
+
+
 def _is_batch(data: dict[str, Any]) -> bool:
-    return all(
-        type(column := data.get(name)) is list
-        and len(column) == len(data["slots"]) > 0
-        and set(map(type, column)) <= {kind, int}
-        for name, kind in COLUMNS.items()
+    custom = data.get("custom", {})
+    return (
+        all(
+            type(column := data.get(name)) is list
+            and len(column) == len(data["slots"]) > 0
+            and set(map(type, column)) <= {kind, int}
+            for name, kind in COLUMNS.items()
+        )
+        and type(custom) is dict
+        and all(type(one) is list and len(one) == len(data["slots"]) for one in custom.values())
     )

@@ -12,7 +12,8 @@ from rlbus.utils.types import StrPath
 _MAX_ID = 128
 
 
-def checked_path(path: StrPath) -> Path:
+def trace_path(path: StrPath) -> Path:
+    """Return a path that a trace can be written to. Raises `ValueError` for one in `.gz`."""
     path = Path(path)
     if path.suffix == ".gz":
         raise ValueError(
@@ -20,6 +21,12 @@ def checked_path(path: StrPath) -> Path:
             "line; compress it afterwards"
         )
     return path
+
+
+def lock_of(trace: Path) -> Path:
+    """Name the file that a trace's writer locks. On SMB, a lock on the trace would bar readers."""
+    trace = trace.resolve()
+    return trace.with_name(f".{trace.name}.lock")
 
 
 class Marks:

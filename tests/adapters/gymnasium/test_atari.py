@@ -23,7 +23,6 @@ SETTINGS = {
     "img_height": 42,
     "img_width": 42,
     "noop_max": 4,
-    "episodic_life": True,
     "reward_clipping": False,
     "max_num_frames_per_episode": 200,
 }
@@ -35,8 +34,10 @@ class Audited(AtariVectorEnv):
     It knows a first row by the emulator's frame counter, and not by the flags before it.
     """
 
-    def __init__(self, mode, num_envs=4, batch_size=0, game="asteroids"):
-        super().__init__(game, num_envs, batch_size=batch_size, autoreset_mode=mode, **SETTINGS)
+    def __init__(self, mode, num_envs=4, batch_size=0, game="asteroids", **settings):
+        settings = {**SETTINGS, **settings}
+        super().__init__(game, num_envs, batch_size=batch_size, autoreset_mode=mode, **settings)
+        self.spec = gym.envs.registration.EnvSpec("Audited", kwargs=SETTINGS)
         self.finished, self.running, self.sent = defaultdict(list), {}, {}
         self.transitions = 0
         # A generator for each slot, so that its games do not depend on the threads' timing.
@@ -112,27 +113,67 @@ def assert_equal_accounts(bus, ends, inner):
     assert bus.clock.episodes == len(ends) == sum(map(len, inner.finished.values())) > 0
 
 
-@pytest.mark.parametrize("halves", [False, True], ids=["step", "send-recv"])
 @pytest.mark.parametrize("batch_size", [3, 2])
 @pytest.mark.parametrize("mode", MODES)
-def test_episodes_equal_an_account_by_env_id(bus, mode, batch_size, halves):
+def test_episodes_equal_an_account_by_env_id(bus, mode, batch_size):
     inner, ends = Audited(mode, 3, batch_size), heard(bus, EpisodeEnd)
     with wrap(inner, bus, history=None) as envs:
         envs.reset(seed=0)
-        list(play(envs, 600 // batch_size, halves))
+        for halves in (False, True):
+            list(play(envs, 300 // batch_size, halves))
     assert_equal_accounts(bus, ends, inner)
     assert bus.clock.steps == inner.transitions
     assert len({end.episode.get_return() for end in ends}) > 2
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_lost_life_terminates(bus, mode):
-    inner, ends = Audited(mode, 3, 2, "breakout"), heard(bus, EpisodeEnd)
+def test_a_lost_game_terminates(bus, mode):
+    inner = Audited(mode, 3, 2, "breakout", max_num_frames_per_episode=5000)
+    ends = heard(bus, EpisodeEnd)
     with wrap(inner, bus, history=None) as envs:
         envs.reset(seed=0)
-        list(play(envs, 200))
+        list(play(envs, 400))
     assert_equal_accounts(bus, ends, inner)
-    assert any(end.episode.is_terminated for end in ends)
+    assert all(end.episode.is_terminated for end in ends)
+
+
+def test_an_emulator_that_hides_the_score_is_refused(bus):
+    with pytest.raises(ValueError, match="reward_clipping=False"):
+        wrap(gym.make_vec("ALE/Breakout-v5", 1), bus)
+    with pytest.raises(ValueError, match="make_vec"):
+        wrap(AtariVectorEnv("breakout", 1), bus)
+    with pytest.raises(ValueError, match="life_loss_info"):
+        wrap(gym.make_vec("ALE/Breakout-v5", 1, reward_clipping=False, life_loss_info=True), bus)
+    with pytest.raises(ValueError, match="turn off episodic_life"):
+        wrap(gym.make_vec("ALE/Breakout-v5", 1, reward_clipping=False, episodic_life=True), bus)
+    with wrap(Audited("NextStep", 1, game="breakout", episodic_life=True), bus) as envs:
+        envs.reset(seed=0)
+        with pytest.raises(ValueError, match="end on a lost life"):
+            list(play(envs, 50))
+    game = gym.make("ALE/Breakout-v5", frameskip=1)
+    recorded = gym.wrappers.RecordEpisodeStatistics(game)
+    with pytest.raises(ValueError, match="terminal_on_life_loss"):
+        wrap(gym.wrappers.AtariPreprocessing(recorded, terminal_on_life_loss=True), bus)
+    with pytest.raises(ValueError, match="inside the clipping"):
+        wrap(gym.wrappers.RecordEpisodeStatistics(gym.wrappers.ClipReward(game, 0, 1)), bus)
+    with wrap(gym.wrappers.ClipReward(recorded, 0, 1), bus) as env:
+        assert env.reset()[1]["lives"] == 5
+
+
+def test_the_usual_atari_wrappers_give_the_games_score(bus):
+    from stable_baselines3.common.env_util import make_atari_env
+
+    from rlbus.adapters import sb3
+
+    ends, rng = heard(bus, EpisodeEnd), np.random.default_rng(0)
+    with sb3.wrap(make_atari_env("ALE/Qbert-v5", seed=0), bus) as envs:
+        envs.reset()
+        lives = clipped = 0
+        while not ends:
+            _, reward, done, _ = envs.step(rng.integers(6, size=1))
+            lives, clipped = lives + done[0], clipped + reward[0]
+        assert [[ends[0].episode.get_return()]] == envs.env_method("get_episode_rewards")
+    assert lives == 4 and ends[0].episode.get_return() >= 25 * clipped > 0
 
 
 @pytest.mark.parametrize("batch_size", [4, 2])
@@ -162,7 +203,6 @@ def test_a_pipeline_keeps_each_env_ids_frames_apart(bus, mode, batch_size):
     assert total == 0.5 * sum(np.count_nonzero(episode["rewards"]) for episode in everything) > 0
 
 
-@pytest.mark.filterwarnings("ignore:.*aborted by a reset")
 @pytest.mark.parametrize("mode", MODES)
 def test_partial_resets(bus, mode):
     inner, rng = Audited(mode, game="breakout"), np.random.default_rng(0)

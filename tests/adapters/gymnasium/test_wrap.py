@@ -172,14 +172,36 @@ def test_a_reward_wrapper_cannot_pay_for_a_reset(bus):
         assert (rewards, envs.first.tolist()) == ([6, 0], [True, False, False])
 
 
-def test_a_reused_observation_array_warns_under_same_step(bus):
-    class Reuses(Counter):
-        def observe(self):
-            vars(self).setdefault("buffer", np.zeros(1, np.float32))[:] = super().observe()
-            return self.buffer
+class Reuses(Counter):
+    def observe(self):
+        vars(self).setdefault("buffer", np.zeros(1, np.float32))[:] = super().observe()
+        return self.buffer
 
-    with wrap(counters(SAME, env=Reuses), bus) as envs, pytest.warns(RuntimeWarning, match="reuse"):
+
+def test_a_reset_does_not_overwrite_the_last_observation(bus):
+    ends, inner = collect(bus), counters(SAME, env=Reuses)
+    with wrap(inner, bus) as envs:
+        lasts = [ended[0][0] for _, ended in list(play(envs, 3))[1:]]
+    assert lasts == [101, 201, 301]
+    assert [end.episode.get_observations(-1)[0] for end in ends] == [101, 201, 301, 103]
+    assert "step" not in vars(inner.envs[0])
+
+
+def test_an_overwritten_last_observation_in_another_process_is_refused(bus):
+    with wrap(counters(SAME, AsyncVectorEnv, Reuses), bus) as envs:
+        with pytest.raises(RuntimeError, match="Reuses reuses its observation array"):
+            list(play(envs, 1))
+        assert bus.clock.steps == 0
+
+
+def test_an_episode_may_end_where_the_next_begins(bus):
+    class Still(Counter):
+        def observe(self):
+            return np.ones(1, np.float32)
+
+    with wrap(counters(SAME, AsyncVectorEnv, Still), bus) as envs:
         list(play(envs, 2))
+    assert bus.clock.episodes == 2
 
 
 def test_a_single_environment_keeps_its_conventions(bus):

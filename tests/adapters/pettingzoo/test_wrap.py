@@ -311,16 +311,21 @@ def test_a_sloppy_game_loses_nothing_silently(bus):
             if self.t == 1:
                 del obs["ant_b"]
             if self.t == 3:  # it left a step ago
-                obs["ant_a"], rewards["ant_a"], terminations["ant_a"] = np.zeros(1, "f"), 7, True
+                obs["ant_a"], rewards["ant_a"], terminations["ant_a"] = np.zeros(1, "f"), late, True
             return obs, rewards, terminations, dict.fromkeys(truncations, False), infos
 
     ends, env = heard(bus, EpisodeEnd), wrap(Sloppy(), bus, by_species([FrameStack(2)]))
-    with pytest.warns(RuntimeWarning, match=r"\['ant_a'\] got a reward while not in the game"):
-        results = play(env)
+    steps, late = heard(bus, EnvStep), 0
+    results = play(env)
+    repeats = (e for e in steps if e.repeated is not None)
+    assert [e.agent_ids[row] for e in repeats for row in e.repeated.nonzero()[0]] == ["ant_b"]
     assert returns(ends) == RETURNS
     assert [end.episode.agent_id for end in ends if end.episode.is_truncated] == ["bee_a"]
     assert "ant_b" not in results[0][0]
     assert "ant_a" not in results[2][0]
+    late = 7
+    with pytest.raises(RuntimeError, match=r"\['ant_a'\] got a reward while not in the game"):
+        play(env)
 
 
 def test_a_failing_handler_makes_no_group_miss_the_step(bus):

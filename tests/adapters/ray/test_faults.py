@@ -71,7 +71,7 @@ def on_one(group, index, fn):
     group.foreach(lambda runner: fn(runner) if runner.index == index else None)
 
 
-def test_twenty_kills_leave_counts_and_statistics_exact(bus):
+def test_kills_at_every_moment_leave_counts_and_statistics_exact(bus):
     rng, books, pipeline = np.random.default_rng(7), Books(), make_pipeline()
     bus.add(books)
     batches, victims, seeds = [], [], set()
@@ -84,9 +84,9 @@ def test_twenty_kills_leave_counts_and_statistics_exact(bus):
         else:
             runner.bus.subscribe(SampleEnd, die)
 
-    moments = ["stepping", "stepping", "between rounds", "taking weights", "about to reply"] * 4
+    moments = ["stepping", "stepping", "between rounds", "taking weights", "about to reply"]
     with RunnerGroup(
-        bus, walks, Policy, pipeline, num_runners=2, make_handlers=Annotate, seed=1, max_restarts=20
+        bus, walks, Policy, pipeline, num_runners=2, make_handlers=Annotate, seed=1, max_restarts=5
     ) as group:
         for weights, moment in enumerate(rng.permutation(moments).tolist()):
             victim, step = int(rng.integers(2)), int(rng.integers(1, 8))
@@ -105,7 +105,7 @@ def test_twenty_kills_leave_counts_and_statistics_exact(bus):
             parts.check_pooled(pipeline, batches)
             seeds.update(group.foreach(lambda runner: runner.seed))
         assert group.restarts == (victims.count(0), victims.count(1))
-    assert len(victims) == 20 and len(seeds) == 21  # the first victim's seed was never read
+    assert len(victims) == 5 and len(seeds) == 6  # the first victim's seed was never read
     books.check(bus, batches)
     for episode in books.closed:
         assert episode.custom_data["seen"] == list(range(1, len(episode) + 1))

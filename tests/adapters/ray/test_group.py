@@ -116,17 +116,20 @@ def test_step_events_come_on_request(bus):
         np.testing.assert_array_equal(relayed, batch["next_obs"]["filtered"])
 
 
-def test_unheard_steps_and_unshared_state_get_warnings(bus):
+def test_unheard_steps_and_unshared_state_are_refused(bus):
     class Peak(Connector):
         def state_dict(self):
             return {"peak": 0.0}
 
-    bus.add(Annotate())
-    with pytest.warns(RuntimeWarning, match=r"each runner's Peak keeps its own \['peak'\]"):
-        group = RunnerGroup(bus, Walk, Policy, Pipeline([Peak()]), num_runners=1)
-    with group:
-        with pytest.warns(RuntimeWarning, match=r"Annotate.on_episode_step .* step_events="):
+    added = bus.add(Annotate())
+    with pytest.raises(ConnectorError, match=r"each runner's Peak would keep its own \['peak'\]"):
+        RunnerGroup(bus, Walk, Policy, Pipeline([peak := Peak()]), num_runners=1)
+    peak.training = False
+    with RunnerGroup(bus, Walk, Policy, Pipeline([peak]), num_runners=1) as group:
+        with pytest.raises(ValueError, match=r"Annotate.on_episode_step .* step_events="):
             group.sample(1)
+        added.cancel()
+        group.sample(1)
         assert bus.clock.steps == 1
 
 
@@ -152,6 +155,10 @@ def test_the_drivers_pipeline_rules_the_runners(bus):
         mean, var = pipeline[MeanStdFilter].mean["filtered"], pipeline[0].var["filtered"]
         expected = (batch["next_obs"]["raw"] - mean) / (np.sqrt(var) + 1e-6)
         np.testing.assert_allclose(batch["next_obs"]["filtered"], expected, atol=1e-6)
+
+        pipeline[MeanStdFilter].destd = False
+        after = group.sample(10)[0]["next_obs"]
+        np.testing.assert_allclose(after["filtered"], np.clip(after["raw"] - mean, -10, 10), 1e-5)
 
         pipeline.training, count = True, pipeline[0].count
         group.sample(10)

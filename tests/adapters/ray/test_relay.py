@@ -61,7 +61,7 @@ class Link:
         self.inbox = Inbox(bus, None, [found.slots], history)
 
     def order(self, heard):
-        return Order({}, self.training, dict.fromkeys(map(key_of, heard), True))
+        return Order({}, self.training, frozenset(map(key_of, heard)))
 
     def sample(self, steps, heard=()):
         reply = self.worker.sample(self.order(heard), None, steps)
@@ -369,15 +369,14 @@ def test_episodes_that_nobody_needs_singly_travel_in_batches():
 
 
 @pytest.mark.parametrize("handlers", [list, Annotate])
-def test_metrics_and_a_batched_trace_get_single_episodes_only_if_a_runner_touched_them(
-    bus, tmp_path, handlers
-):
+def test_metrics_and_a_batched_trace_get_no_single_episodes(bus, tmp_path, handlers):
     bus.add(metrics := Metrics(window=10_000))
     bus.add(Trace(tmp_path / "trace.jsonl", episodes="batched"))
     link = Link(bus, ENVS["same-step"], handlers=handlers)
     reply = link.worker.sample(Order({}, [], heard_by(bus, STEP_EVENTS)), None, 200)
-    keys = {pickle.loads(note).key for note in reply.notes}
-    assert (key_of(EpisodeEnd) in keys) == (handlers is Annotate)
+    notes = [one for one in map(pickle.loads, reply.notes) if one.key.startswith("rlbus.")]
+    assert {(note.key, note.rows) for note in notes} == {(key_of(EpisodesEnded), None)}
+    assert all(bool(note.fields["custom"]) == (handlers is Annotate) for note in notes)
     (batch,) = link.inbox.deliver({0: reply})
     ends = batch["terminated"] | batch["truncated"]
     finished = np.flip(np.logical_or.accumulate(np.flip(ends, 0)), 0)
@@ -386,9 +385,9 @@ def test_metrics_and_a_batched_trace_get_single_episodes_only_if_a_runner_touche
 
 
 @pytest.mark.parametrize("cls", [EpisodeEnd, EpisodesEnded])
-def test_only_the_last_ending_of_a_step_says_that_no_more_follow(bus, cls):
+def test_the_endings_of_one_step_share_a_tick(bus, cls):
     heard = []
-    bus.subscribe(cls, lambda event: heard.append((bus.clock.steps, event.runner, event.more)))
+    bus.subscribe(EpisodesEnded, lambda e: heard.append((bus.clock.steps, e.runner, e.tick)))
     links = [Link(bus, partial(walks, 1, "SameStep", lengths=(n, n + 1))) for n in (2, 3, 4)]
     inbox = Inbox(bus, None, [1, 1, 1], 1)
     for _ in range(2):
@@ -397,19 +396,19 @@ def test_only_the_last_ending_of_a_step_says_that_no_more_follow(bus, cls):
     expected = []
     for step in range(1, 13):
         ending = [runner for runner, length in enumerate((2, 3, 4)) if step % length == 0]
-        expected += [(3 * step, runner, runner != ending[-1] or None) for runner in ending]
+        expected += [(3 * step, runner, 3 * step) for runner in ending]
     assert heard == expected
 
 
 def test_a_note_that_the_driver_cannot_load_leaves_no_step_half_told(bus):
     heard = []
-    bus.subscribe(EpisodeEnd, lambda event: heard.append((bus.clock.steps, event.more)))
+    bus.subscribe(EpisodeEnd, lambda event: heard.append((bus.clock.steps, event.runner)))
     links = [Link(bus, partial(walks, 1, "SameStep", lengths=(2, 3))) for _ in range(2)]
     replies = [link.worker.sample(link.order([EpisodeEnd]), None, 4) for link in links]
     # The second runner's last ending names a class that the driver lacks.
     notes = replies[1].notes
-    last = max(i for i, note in enumerate(notes) if pickle.loads(note).key == key_of(EpisodeEnd))
+    last = max(i for i, note in enumerate(notes) if pickle.loads(note).rows)
     notes[last] = b"cthat_the_driver_lacks\nThing\n."
     with pytest.raises(TypeError, match=r"cannot be loaded.*that_the_driver_lacks"):
         Inbox(bus, None, [1, 1], 1).deliver(dict(enumerate(replies)))
-    assert heard == [(4, True), (4, None)]
+    assert heard == [(4, 0), (4, 1)]

@@ -8,7 +8,7 @@ import pytest
 from rlbus import events as ev
 from rlbus.adapters.gymnasium import wrap
 from rlbus.adapters.rllib import RLlibCallbacks
-from rlbus.handlers import Evaluate
+from rlbus.handlers import Checkpoint, Evaluate
 from support.rllib_callback import Tidy
 
 
@@ -313,3 +313,22 @@ def test_a_game_whose_steps_cannot_be_told_apart_is_refused(bus):
     bus.emit(ev.EnvStep.start(np.zeros((2, 1)), agent_ids=["a", "b"]))
     with pytest.raises(RuntimeError, match="no EnvAction before it"):
         bus.emit(ev.EnvStep(obs=np.zeros((2, 1)), reward=[1, 1], agent_ids=["a", "b"]))
+
+
+def test_two_callbacks_resume_with_their_own_values_in_any_order(tmp_path):
+    class Ones:
+        key, value = "ones", 1
+
+        def on_train_result(self, *, metrics_logger, **kwargs):
+            metrics_logger.log_value(self.key, self.value, reduce="lifetime_sum")
+
+    class Tens(Ones):
+        key, value = "tens", 10
+
+    for classes in ((Ones, Tens), (Tens, Ones)):
+        with ev.Bus() as bus:
+            for handler in (checkpoint := Checkpoint(tmp_path), *map(RLlibCallbacks, classes)):
+                bus.add(handler)
+            checkpoint.restore()
+            result = bus.emit(ev.TrainResult()).result
+    assert result == {"ones": 2, "tens": 20}

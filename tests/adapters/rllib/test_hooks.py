@@ -2,6 +2,8 @@ import functools
 import json
 from types import SimpleNamespace
 
+import gymnasium as gym
+import numpy as np
 import pytest
 
 pytest.importorskip("ray.rllib")
@@ -11,6 +13,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.connectors.env_to_module import MeanStdFilter as TheirFilter
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+from ray.rllib.env.wrappers.atari_wrappers import EpisodicLifeEnv, FireResetEnv
 
 from rlbus import events as ev
 from rlbus.adapters.rllib import bus_callback, bus_of
@@ -248,7 +251,8 @@ def test_remote_runners_each_have_a_bus(tmp_path, multi_agent):
         assert heard(bus, ev.WorkersRecreated)[0].worker_ids == [1]
     algo.stop()
 
-    traces = [list(map(json.loads, path.read_text().splitlines())) for path in tmp_path.iterdir()]
+    paths = tmp_path.glob("*.jsonl")  # a killed runner leaves its lock's file too
+    traces = [list(map(json.loads, path.read_text().splitlines())) for path in paths]
     assert len(traces) == 3  # the driver and two runners, or one runner and its replacement
     remote = [lines for lines in traces if lines[0]["event"] == "environment_created"]
     runners = sorted(tuple({line["runner"] for line in lines}) for lines in remote)
@@ -337,3 +341,38 @@ def test_mistakes_are_named(bus):
         SingleAgentEnvRunner(config=ppo().callbacks(bus_callback(lambda: bus)))
     with pytest.raises(ValueError, match="one bus_callback, found 0"):
         bus_of(SimpleNamespace(callbacks=[RLlibCallback()]))
+
+
+@pytest.mark.parametrize("ends", ["each life", "the game", "the first life"])
+def test_an_atari_episode_is_a_whole_game(ends):
+    ale_py = pytest.importorskip("ale_py")
+    gym.register_envs(ale_py)
+    scores = []
+
+    class Scored(gym.Wrapper):
+        def reset(self, **options):
+            self.score = 0
+            return self.env.reset(**options)
+
+        def step(self, action):
+            obs, reward, terminated, truncated, info = self.env.step(action)
+            self.score += reward
+            terminated |= ends == "the first life" and info["lives"] < 5
+            scores.extend([self.score] * terminated)
+            return obs, reward, terminated, truncated, info
+
+    class Breakout(gym.Wrapper):
+        def __init__(self, config):
+            env = Scored(gym.make("ALE/Breakout-v5", obs_type="ram", frameskip=8))
+            env = FireResetEnv(EpisodicLifeEnv(env)) if ends == "each life" else env
+            super().__init__(gym.wrappers.DtypeObservation(env, np.float32))
+
+    runner, bus = runner_with_bus(ppo(Breakout).debugging(seed=0))
+    while len(scores) < 3 or not any(scores):
+        runner.sample(num_timesteps=40, random_actions=True, force_reset=ends == "each life")
+    runner.sample(num_timesteps=1, random_actions=True)
+    runner.stop()
+    returns = [end.episode.get_return() for end in heard(bus, ev.EpisodeEnd)]
+    assert len(returns) == bus.clock.episodes >= 3 and returns == scores[: len(returns)]
+    assert len(heard(bus, ev.EpisodeAborted)) <= 1
+    assert_each_ends_once(bus)

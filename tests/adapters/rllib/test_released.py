@@ -1,4 +1,4 @@
-"""A checkpoint that RLlib wrote with version 0.1: PPO on CartPole, after 2 iterations of 50 steps.
+"""The checkpoint that RLlib wrote with each release: PPO on CartPole, 2 iterations of 50 steps.
 
 It pickles `as_connector(Pipeline([MeanStdFilter(), FrameStack(2)]))`, and a `bus_callback` whose
 bus has `Metrics`, `StopAfter(steps=150)`, `Trace("trace.jsonl")` and a `Callback` of the user's
@@ -19,17 +19,18 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from rlbus.adapters.rllib import bus_of, pipeline_of
 from rlbus.traces import read_trace
 
-CHECKPOINT = Path(__file__).parents[2] / "formats" / "v1" / "rllib"
+CHECKPOINTS = sorted((Path(__file__).parents[2] / "formats").glob("v*/rllib"))
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="it holds Python 3.11's bytecode")
-def test_it_loads_and_goes_on_training(rllib_ray, tmp_path, monkeypatch):
+@pytest.mark.parametrize("checkpoint", CHECKPOINTS, ids=lambda path: path.parent.name)
+def test_it_loads_and_goes_on_training(checkpoint, rllib_ray, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    state = CHECKPOINT / "env_runner/env_to_module_connector/PipelineConnector/state.pkl"
+    state = checkpoint / "env_runner/env_to_module_connector/PipelineConnector/state.pkl"
     (saved,) = pickle.loads(state.read_bytes())["own"].values()  # plain data, with no class of ours
-    algo = Algorithm.from_checkpoint(str(CHECKPOINT))
+    algo = Algorithm.from_checkpoint(str(checkpoint))
     bus, (normaliser, frames) = bus_of(algo), pipeline_of(algo)
     assert (normaliser.count, frames.num_frames) == (107, 2)
     np.testing.assert_array_equal(normaliser.mean, saved["mean"])

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -5,6 +7,7 @@ pytest.importorskip("rsl_rl")
 
 import torch
 from gymnasium.spaces import Box
+from gymnasium.vector.utils import batch_space
 from tensordict import TensorDict
 
 from rlbus.adapters.rsl_rl import wrap
@@ -17,7 +20,7 @@ from rlbus.connectors import (
     MeanStdFilter,
     Pipeline,
 )
-from rlbus.events import EpisodeAborted, EpisodeEnd
+from rlbus.events import EnvStep, EpisodeAborted, EpisodeEnd
 from support.rsl_rl import Stairs
 
 pytestmark = pytest.mark.slow
@@ -79,6 +82,13 @@ def test_each_real_observation_counts_once(bus, has_final_obs):
     np.testing.assert_allclose(pipeline[0].var["critic"], [np.var(values, ddof=1)] * 2)
 
 
+def test_observations_stay_tensors_throughout_by_default(bus):
+    kinds = set()
+    bus.subscribe(EnvStep, lambda event: kinds.add(type(event.obs["policy"])))
+    play(wrap(Stairs(), bus, Pipeline([MeanStdFilter(), FrameStack(2)])), 3)
+    assert kinds == {torch.Tensor}
+
+
 def test_a_group_that_final_obs_lacks_repeats_the_step_before(bus):
     ends = ended(bus)
     play(wrap(Stairs(final_groups=["policy"]), bus), 2)
@@ -98,12 +108,37 @@ def test_attributes_are_the_environments_own(bus):
     wrap(inner, bus)  # it is free again
 
 
+@pytest.mark.parametrize(
+    "space",
+    [
+        Box(-1, 2, (1,)),
+        batch_space(Box(-1, 2, (1,)), 4),  # Isaac Lab's
+        SimpleNamespace(shape=(4, 1), dtype="float32", low=-1.0, high=2.0),  # mjlab's
+    ],
+)
+def test_the_actions_bounds_are_found(bus, space):
+    inner = Stairs()
+    inner.action_space = space
+    play(wrap(env=inner, bus=bus, pipeline=Pipeline([ClipActions()])), 1)
+    assert inner.actions[0].tolist() == [[2]] * 4
+
+
+def test_an_episode_that_began_before_wrap_is_not_scored(bus):
+    ends, inner = ended(bus), Stairs()
+    inner.episode_length_buf[1] = 2
+    play(wrap(inner, bus), 4)
+    assert [end.episode.get_return() for end in ends if end.env_index == 1] == [1 + 2 + 3]
+
+
 def test_mistakes_are_named(bus):
     with pytest.raises(TypeError, match="env must be a VecEnv"):
         wrap(object(), bus)
     inner = Stairs()
     with pytest.raises(ConnectorError, match="needs observation groups"):
         wrap(inner, bus, Pipeline([Flatten()]))
+    inner.action_space = Box(0, np.float32([[1], [1], [1], [2]]))
+    with pytest.raises(ValueError, match="different bounds"):
+        wrap(inner, bus, Pipeline([ClipActions()]))
     env = wrap(inner, bus)
     for taken in (env, inner):
         with pytest.raises(ValueError, match="on a bus already"):

@@ -1,16 +1,22 @@
+import dataclasses
+from importlib.metadata import version
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 pytest.importorskip("rsl_rl")
 
 import torch
+from rsl_rl.runners import OnPolicyRunner
 from rsl_rl.utils import LogWriter
 
 from rlbus.adapters.rsl_rl import RunnerState, learn, wrap
 from rlbus.connectors import ConnectorError, FrameStack, MeanStdFilter, Pipeline
 from rlbus.events import AlgorithmEnd, AlgorithmInit, Bus, TrainResult
-from rlbus.handlers import Checkpoint, Evaluate, Metrics, StopAfter
-from support.rsl_rl import STEPS, Stairs, ppo, sac
+from rlbus.handlers import Checkpoint, Evaluate, FromInfo, Metrics, StopAfter, WandB
+from support.rsl_rl import IS_VERSION_5, STEPS, Stairs, Toll, ppo, sac
+from support.wandb import wandb_run
 
 pytestmark = pytest.mark.slow
 
@@ -48,9 +54,26 @@ def test_each_iteration_is_a_result(bus):
     steps = [t % (slot + 2) + 1 for slot in range(4) for t in range(6, 12)]
     assert result["speed/mean"] == pytest.approx(np.mean(steps))
     assert result["Episode/steps"] == 9.5
-    assert result["Optimizer/learning_rate"] == runner.alg.learning_rate
+    assert (
+        result[f"{'Loss' if IS_VERSION_5 else 'Optimizer'}/learning_rate"]
+        == runner.alg.learning_rate
+    )
     assert result["Loss/value"] > 0 and results[1].algorithm is runner
-    assert not runner.iteration_callbacks
+    assert "log" not in vars(runner.logger)
+
+
+def test_staggered_first_episodes_are_not_scored(bus):
+    torch.manual_seed(0)
+    results = heard(bus, TrainResult)
+    bus.add(Metrics())
+    bus.add(FromInfo(sums=["terms/toll"]))
+    runner = ppo(wrap(Toll(), bus), num_steps_per_env=3)
+    for _ in range(2):  # the second call staggers episodes that are under way
+        learn(runner, bus, 7, init_at_random_ep_len=True)
+    assert "episode_return_mean" not in results[0].result
+    for key in ("episode_return_min", "episode_return_max"):
+        assert {event.result.get(key) for event in results} == {None, -10}
+    assert results[6].result["custom/terms/toll"] == 5
 
 
 class Notes(LogWriter):
@@ -93,7 +116,28 @@ def test_a_failure_is_one_for_both(bus, tmp_path):
     bus.subscribe(TrainResult, lambda event: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         learn(runner, bus, 2)
-    assert (ends[0].status, runner.logger.writer.notes) == ("failed", ["crashed"])
+    assert (ends[0].status, runner.logger.writer.notes) == (
+        "failed",
+        [] if IS_VERSION_5 else ["crashed"],
+    )
+
+
+@pytest.mark.skipif(version("rsl-rl-lib") < "5.5", reason="its own logger fails on this wandb")
+def test_wandb_beside_rsl_rls_own_logger_loses_no_row(bus, tmp_path, monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    monkeypatch.setenv("WANDB_DIR", str(tmp_path))
+    wandb.teardown()
+    logger = {"class_name": "WandbLogWriter", "project_name": "demo"}
+    runner = ppo(wrap(Stairs(), bus), tmp_path, logger=logger)
+    runner.logger.env_cfg = dataclasses.make_dataclass("Settings", [])()  # version 5 takes no dict
+    bus.add(WandB())
+    learn(runner, bus, 3)
+    wandb.teardown()
+    rows = wandb_run(next(tmp_path.glob("wandb/offline-run-*/*.wandb")))["rows"]
+    theirs = "Perf/learning_time" if IS_VERSION_5 else "Performance/learning_time"
+    assert [(row["_step"], row["global_step"], theirs in row) for row in rows] == [
+        (n, 24 * (n + 1), True) for n in range(3)
+    ]
 
 
 @pytest.mark.parametrize("actor", ["MLPModel", "RNNModel"])
@@ -126,6 +170,16 @@ def test_evaluation_scores_the_policy_and_leaves_training_alone(actor):
     # Slot 0 plays one episode of two steps again and again, each time with a blank memory.
     actions = [float(batch[0]) for batch in made[-1].actions]
     assert actions[:2] == actions[2:4] and actions[0] != actions[1] and made[-1].closed
+
+
+def test_evaluation_waits_for_whole_episodes_where_a_reset_staggers_them(bus):
+    class Staggered(Toll):  # as several of Isaac Lab's tasks are
+        def reset(self):
+            self.episode_length_buf = torch.arange(16) % 10
+
+    bus.add(Evaluate(Staggered, lambda obs: torch.zeros(16, 1), episodes=16))
+    result = bus.emit(TrainResult()).result
+    assert result["evaluation/episode_return_max"] == result["evaluation/episode_return_min"] == -10
 
 
 def test_evaluation_refuses_the_training_environment(bus):
@@ -161,9 +215,52 @@ def test_a_checkpoint_brings_back_the_runner_and_the_statistics(tmp_path):
         assert restored.count == saved.count + 4
         learn(second, bus, 1)
         assert (bus.clock.steps, bus.clock.iterations) == (96, 4)
-        assert second.current_learning_iteration == 3
+        assert second.current_learning_iteration == 3 - IS_VERSION_5  # which repeats a number
 
 
+class WithCurriculum(OnPolicyRunner):
+    """As mjlab's, it keeps a count of the environment's in its file, and exports beside that."""
+
+    beside = ".onnx"
+
+    def save(self, path, infos=None):
+        super().save(path, {"level": self.env.env.level})
+        Path(path).with_suffix(self.beside).touch()
+
+    def load(self, path, *args, **kwargs):
+        self.env.env.level = super().load(path, *args, **kwargs)["level"]
+
+
+class Uploads(Notes):
+    def save_model(self, path, it):
+        self.notes.append(Path(path).parent.name)
+
+
+def test_a_checkpoint_goes_through_a_subclasss_save_and_load(tmp_path):
+    runners = []
+    for level, iterations in ((7, 2), (0, 0)):
+        with Bus() as bus, wrap(inner := Stairs(), bus) as env:
+            inner.level = level
+            runner = ppo(
+                env, tmp_path / "log", runner=WithCurriculum, logger={"class_name": Uploads}
+            )
+            bus.add(
+                checkpoint := Checkpoint(tmp_path / "saved", objects={"r": RunnerState(runner)})
+            )
+            checkpoint.restore()
+            runners.append(runner)
+            if iterations:
+                learn(runner, bus, iterations)
+    first, second = runners
+    assert (inner.level, second.current_learning_iteration) == (7, 1)
+    assert (weights(second), second.alg.learning_rate) == (weights(first), first.alg.learning_rate)
+    assert first.logger.writer.notes == [0, "log", 1, "log", "finished"]
+    second.beside = ".json"
+    with pytest.raises(ValueError, match=r"writes model_0.json beside .* would lose"):
+        RunnerState(second).state_dict()
+
+
+@pytest.mark.skipif(IS_VERSION_5, reason="it has no SAC")
 def test_sac_learns_behind_frames_and_is_refused_moving_statistics(bus):
     with wrap(Stairs(), bus, Pipeline([MeanStdFilter()])) as env:
         runner = sac(env)
@@ -180,3 +277,10 @@ def test_the_runner_must_be_on_this_bus(bus):
         for env in (Stairs(), wrap(Stairs(), other)):
             with pytest.raises(ValueError, match=r"with this bus"):
                 learn(ppo(env), bus, 1)
+
+
+def test_several_ranks_need_distributed(bus):
+    runner = ppo(wrap(Stairs(), bus))
+    runner.is_distributed = True  # its process group needs GPUs
+    with pytest.raises(ValueError, match=r"others waiting.*Distributed\(\)"):
+        learn(runner, bus, 1)

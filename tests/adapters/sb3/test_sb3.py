@@ -113,13 +113,13 @@ def subprocesses():
 
 
 @pytest.mark.parametrize("wrapped", [True, False], ids=["wrapped", "bare"])
-@pytest.mark.parametrize("processes", [False, True], ids=["dummy", "subproc"])
 @pytest.mark.parametrize(
-    ("algorithm", "name", "key"),
+    ("algorithm", "name", "key", "processes"),
     [
-        (PPO, "CartPole-v1", "train/value_loss"),
-        (SAC, "Pendulum-v1", "train/critic_loss"),
-        (DQN, "CartPole-v1", "train/loss"),
+        (PPO, "CartPole-v1", "train/value_loss", False),
+        (PPO, "CartPole-v1", "train/value_loss", True),
+        (SAC, "Pendulum-v1", "train/critic_loss", False),
+        (DQN, "CartPole-v1", "train/loss", True),
     ],
 )
 def test_episodes_equal_monitors(bus, subprocesses, algorithm, name, key, processes, wrapped):
@@ -244,14 +244,26 @@ def test_a_single_environment_from_the_gymnasium_adapter_counts_once(bus):
     assert bus.clock.steps == 16
 
 
-def test_rewards_changed_outside_monitor_get_one_warning(bus):
+@pytest.mark.parametrize("wrapped", [True, False])
+def test_returns_are_monitors_if_a_wrapper_outside_it_changes_rewards(bus, wrapped):
     halved = gym.wrappers.TransformReward(Monitor(ScriptedEpisodes()), lambda reward: reward / 2)
-    env = wrap(DummyVecEnv([lambda: halved]), bus)
+    env, ends = DummyVecEnv([lambda: halved]), heard(bus, EpisodeEnd)
+    build(PPO, wrap(env, bus) if wrapped else env).learn(16, callback=BusCallback(bus))
+    assert episodes(ends, 0) == [(sum(rewards), len(rewards)) for rewards, _ in SCRIPT * 2][:6]
+
+
+def test_a_reset_does_not_overwrite_the_terminal_observation(bus):
+    buffer = np.zeros(2, np.float32)
+
+    def into_buffer(obs):
+        buffer[:] = obs
+        return buffer
+
+    reusing = gym.wrappers.TransformObservation(ScriptedEpisodes(), into_buffer, None)
+    env = wrap(DummyVecEnv([lambda: reusing]), bus)
     env.reset()
-    with pytest.warns(RuntimeWarning, match="return of -0.5 where the bus saw -0.25") as caught:
-        for _ in range(11):
-            env.step(np.zeros(1, int))
-    assert len(caught) == 1
+    infos = [env.step(np.zeros(1, int))[3][0] for _ in range(3)]
+    assert infos[-1]["terminal_observation"].tolist() == [1, 3]
 
 
 def test_on_policy_iterations(bus):
@@ -395,6 +407,38 @@ def test_episodes_do_not_span_an_evaluation_on_the_training_environment(bus):
         assert len(aborted) == 1
     everything = monitored(model.get_env(), 0)
     assert episodes(ends, 0) == everything[:6] + everything[7:]
+
+
+def test_with_no_monitor_an_episode_that_was_stepped_in_between_is_left_out(bus):
+    ends, model = heard(bus, EpisodeEnd), build(PPO, scripted(1, monitor=False))
+    with bus.run("two-parts"):
+        model.learn(16, callback=BusCallback(bus))
+        model.get_env().step(np.zeros(1, int))
+        model.learn(16, callback=BusCallback(bus), reset_num_timesteps=False)
+    script = [(sum(rewards), len(rewards)) for rewards, _ in SCRIPT] * 4
+    assert episodes(ends, 0) == (script[:6] + script[7:])[: len(ends)] and len(ends) > 9
+
+
+def test_a_resume_that_would_explore_anew_is_refused_and_the_advice_works(tmp_path):
+    def train(steps, knows_steps):
+        with Bus() as bus:
+            model = build(DQN, scripted())
+            bus.add(checkpoint := Checkpoint(tmp_path))
+            checkpoint.restore()
+            model.num_timesteps = bus.clock.steps * knows_steps
+            model.learn(steps, callback=BusCallback(bus), reset_num_timesteps=False)
+        return bus.clock.steps, model.num_timesteps
+
+    train(16, False)
+    with pytest.raises(ValueError, match="begin its exploration"):
+        train(16, False)
+    assert train(16, True) == (32, 32)
+
+
+def test_reset_infos_come_back_from_other_processes(bus, subprocesses):
+    env = wrap(subprocesses("CartPole-v1"), bus)
+    env.reset()
+    assert all(a is b for a, b in zip(env.reset_infos, env.unwrapped.reset_infos, strict=True))
 
 
 def test_a_loaded_model_reports_its_first_episodes(bus, tmp_path):

@@ -1,4 +1,9 @@
+import functools
+import gc
 import os
+import pickle
+import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,10 +20,13 @@ from rlbus.connectors import ConnectorError, PerAgent, Pipeline, PolicyOutput
 from rlbus.events import EnvStep
 from rlbus.utils.trees import take_rows
 from support.libraries import TORCH
-from support.pipelines import MEMBERS, draw, trained
+from support.pipelines import ACT, MEMBERS, OBS, draw, play, trained
+from support.pure import Momentum
 from support.steps import box, ready
 
 pytestmark = pytest.mark.slow
+
+HALF = torch.tensor(0.5)
 
 
 class Policy(torch.nn.Module):
@@ -27,7 +35,7 @@ class Policy(torch.nn.Module):
     def forward(self, obs):
         values = torch.cat([leaf.reshape(leaf.shape[0], -1).float() for leaf in ordered(obs)], 1)
         weights = torch.arange(2.0 * values.shape[1]).reshape(-1, 2).cos()
-        action = (values / (1 + values.abs())) @ weights / 2
+        action = (values / (1 + values.abs())) @ weights * HALF
         is_recurrent = isinstance(obs, dict) and "state" in obs
         return PolicyOutput(action, {"state": (action * 2,)}) if is_recurrent else action
 
@@ -68,23 +76,17 @@ def exported(module):
     return torch.export.export(module, inputs, dynamic_shapes=tree_map(lambda _: {0: rows}, inputs))
 
 
-@pytest.mark.parametrize("name", MEMBERS)
-def test_the_module_and_its_export_give_the_served_actions(name):
-    pipeline = trained(name)
-    module = to_module(pipeline, Policy())
-    check(module, module, pipeline, 2)
-    check(exported(module).module(), module, pipeline, 5)
-
-
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", MEMBERS)
-def test_onnxruntime_gives_the_served_actions(name, tmp_path):
+def test_the_module_its_export_and_onnxruntime_give_the_served_actions(name, tmp_path):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     onnxruntime = pytest.importorskip("onnxruntime")
     onnxruntime.disable_telemetry_events()
     pipeline = trained(name)
     module = to_module(pipeline, Policy())
-    torch.onnx.export(exported(module), f=tmp_path / "policy.onnx", verbose=False)
+    check(module, module, pipeline, 2)
+    check((program := exported(module)).module(), module, pipeline, 5)
+    torch.onnx.export(program, f=tmp_path / "policy.onnx", verbose=False)
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
 
     def run(*inputs):
@@ -106,6 +108,115 @@ def test_it_is_a_frozen_copy():
     assert module(obs).item() == pytest.approx(expected, abs=1e-5)
     assert not module(obs).requires_grad and policy.weight.requires_grad and policy.training
     assert module(torch.tensor([[np.inf]])).isnan()
+
+
+class Agent(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.actor = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Dropout(0.5))
+
+    def forward(self, obs):
+        self.last = torch.distributions.Normal(self.actor(obs), 1.0)  # which keeps the graph
+        return self.last.mean
+
+    def act(self, obs):
+        return self.actor(obs)
+
+
+class Trainer:
+    """It is no module, and holds what must be neither copied nor closed."""
+
+    def __init__(self, agent):
+        self.nets, self.lock, self.closed = {"agent": agent}, threading.Lock(), []
+        self.replay, self.shift = torch.zeros(3), SimpleNamespace(by=np.zeros(1, np.float32))
+
+    def act(self, obs):
+        with self.lock:
+            return self.net(obs + torch.from_numpy(self.shift.by))
+
+    @property
+    def net(self):
+        return self.nets["agent"]
+
+    def __del__(self):
+        self.closed.append(True)
+
+
+def with_global(agent, source):
+    scope = {"agent": agent, "torch": torch, "__name__": "__main__"}
+    exec(source, scope)
+    return scope["policy"]
+
+
+POLICIES = {
+    "module": lambda agent: agent,
+    "scripted": lambda agent: torch.jit.script(agent.actor),
+    "method": lambda agent: agent.act,
+    "closure": lambda agent: lambda obs: agent.act(obs),
+    "default": lambda agent: lambda obs, net=agent: net(obs),
+    "partial": lambda agent: functools.partial(lambda net, obs: net(obs), agent),
+    "decorated": lambda agent: torch.no_grad()(lambda obs: agent(obs)),
+    "trainer": lambda agent: Trainer(agent).act,
+    "parameters": lambda agent: (lambda w, b: lambda obs: obs @ w + b)(*agent.parameters()),
+    "global": lambda agent: with_global(
+        agent, "def f(x): return agent(x)\npolicy = lambda x: f(x)"
+    ),
+    "global in a class": lambda agent: with_global(
+        agent, "class P:\n def __call__(self, x): return agent(x)\npolicy = P()"
+    ),
+    "global in a module": lambda agent: with_global(
+        agent, "class P(torch.nn.Module):\n def forward(self, x): return agent(x)\npolicy = P()"
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+@pytest.mark.parametrize("kind", POLICIES)
+def test_a_policy_of_any_kind_is_frozen_just_after_training(kind):
+    agent, obs = Agent(), torch.arange(20.0)[:, None]
+    agent(obs).sum().backward()
+    weight, bias = (one.item() for one in agent.parameters())
+    module = to_module(ready(), POLICIES[kind](agent))
+    for parameter in agent.parameters():
+        parameter.data += 10
+    torch.testing.assert_close(module(obs), obs * weight + bias)
+    held = [one.item() for one in module.parameters()]
+    # Under torch 2.8 a scripted module keeps its original, which is then copied too.
+    assert sorted(set(held) if kind == "scripted" else held) == sorted([weight, bias])
+    assert not module(obs).requires_grad
+    assert agent.actor.training and agent.actor[0].weight.grad is not None
+
+
+def test_a_method_is_exported_and_its_object_left_as_it_is():
+    trainer, obs = Trainer(Agent()), torch.ones(2, 1)
+    module = to_module(ready(), trainer.act)
+    expected = trainer.net.eval().act(obs)
+    trainer.shift.by += 5
+    torch.testing.assert_close(module(obs), expected)
+    assert module.policy.__self__.replay is trainer.replay
+    program = torch.export.export(to_module(ready(), lambda x: trainer.net.act(x)), (obs,))
+    torch.testing.assert_close(program.module()(obs), expected)
+    del module
+    gc.collect()
+    assert trainer.closed == []
+
+
+def test_it_pickles_and_compiles_whole():
+    pipeline = trained("previous")
+    module = pickle.loads(pickle.dumps(to_module(pipeline, Policy())))
+    check(torch.compile(module, backend="eager", fullgraph=True), module, pipeline, 2)
+
+
+def test_a_users_connector_runs_by_its_pure_form():
+    pipeline = Pipeline([c.Flatten(), Momentum(0.5)]).setup(OBS, ACT)
+    play(pipeline)
+    module = to_module(pipeline, Policy())
+    check(exported(module).module(), module, pipeline, 2)
+
+
+def test_a_category_out_of_range_gives_nan():
+    module = to_module(ready(c.Flatten(), obs=Discrete(2)), torch.nn.Identity())
+    np.testing.assert_equal(module(torch.tensor([1, 2])).numpy(), [[0, 1], [np.nan, np.nan]])
 
 
 def test_a_cleared_row_of_the_state_begins_an_episode():

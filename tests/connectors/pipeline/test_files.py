@@ -42,7 +42,7 @@ def test_a_file_loads_frozen_with_its_statistics_and_no_history(path):
     training = Pipeline.load(path, training=True)
     training(start(1, 1))
     assert training[0].count == 5
-    assert json.loads(np.load(path)["manifest"].tobytes())["format"] == 1
+    assert json.loads(np.load(path)["manifest"].tobytes())["format"] == 2
 
 
 def test_the_kept_file_of_format_1_opens():
@@ -122,7 +122,7 @@ DAMAGE = {
     "foreign": (lambda p: np.savez(p, weights=np.ones(3)), "no manifest"),
     "pickle": (lambda p: p.write_bytes(pickle.dumps(Trap(p.with_name("ran")))), "not an rlbus"),
     "pickled member": (lambda p: np.savez(p, manifest=[Trap(p.with_name("ran"))]), "pickled"),
-    "newer": (lambda p: rewrite(p, '"format": 1', '"format": 2'), "format 2"),
+    "newer": (lambda p: rewrite(p, '"format": 2', '"format": 3'), "format 3"),
     "other kind": (
         lambda p: rewrite(p, '"kind": "pipeline"', '"kind": "checkpoint"'),
         "checkpoint",

@@ -303,3 +303,29 @@ def test_replay_says_what_it_lacks():
         pipeline.replay(obs, [0, 0], [0, 0, 0])
     with pytest.raises(ConnectorError, match="lookback=4"):
         pipeline.replay(obs, lookback=4)
+
+
+def test_a_history_never_cuts_text():
+    history = c.History(np.array("    "), 2)
+    assert history.push(np.array(["left"]), start(0)).tolist() == [["    ", "left"]]
+    with pytest.raises(ConnectorError, match="text would be cut"):
+        history.push(np.array(["right"]), step(0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keep", [False, True])
+def test_under_jit_it_says_what_to_use(keep):
+    jax = pytest.importorskip("jax")
+    members = [c.MeanStdFilter(), c.FrameStack(2), c.NormalizeActions()]
+    pipeline = Pipeline(members, keep).setup(box(1), Box(0, 4, (1,)))
+    for use in (
+        lambda x: pipeline(EnvStep.start(x)).obs,
+        lambda x: pipeline(EnvStep(obs=x, reward=x[0])).obs,
+        lambda x: pipeline(EnvAction(action=x)).action,
+        lambda x: pipeline.start(x[0]),
+        lambda x: pipeline.act(x[0]),
+        lambda x: pipeline.replay(x),
+    ):
+        with pytest.raises(TypeError, match=r"rlbus\.adapters\.jax\.functional\(pipeline\)"):
+            jax.jit(use)(np.ones((1, 1), np.float32))
+    assert pipeline[0].count == 0

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from rlbus import connectors as c
 from rlbus.connectors import ConnectorError, Pipeline, synchronize
 from rlbus.events import EnvStep
+from support.pickled_cases import Drift
 from support.steps import assert_same, box, ready, start, step
 
 
@@ -151,3 +152,38 @@ def test_statistics_of_another_width_are_refused():
     worker.start(np.ones(3))
     with pytest.raises(ConnectorError, match="1 values, found 3"):
         local.merge_statistics([worker.collect_new_statistics()])
+
+
+def test_a_pipeline_in_the_middle_of_a_tree_passes_its_workers_samples_on():
+    root, middle, leaf = (ready(c.MeanStdFilter()) for _ in range(3))
+    seen = []
+    for values in ([1, 2, 4], [8, 16, 32]):
+        for pipeline, value in zip((root, middle, leaf), values, strict=True):
+            seen.append(pipeline(start(value)).raw_obs[0])
+        middle.merge_statistics([leaf.collect_new_statistics()])
+        root.merge_statistics([middle.collect_new_statistics()])
+        for pipeline in (root, middle, leaf):
+            if pipeline is not root:
+                pipeline.set_statistics(root.get_statistics())
+            assert_pooled(pipeline[0], seen)
+
+
+def test_two_may_change_roles_but_a_worker_with_workers_is_refused():
+    one, other, root = (ready(c.MeanStdFilter()) for _ in range(3))
+    for local, worker, values in ((one, other, (1, 2)), (other, one, (4, 8))):
+        local(start(values[0])), worker(start(values[1]))
+        synchronize(local, [worker])
+    assert_pooled(one[0], [[1], [2], [4], [8]])
+    with pytest.raises(ConnectorError, match="all the workers to one call"):
+        synchronize(root, [other])
+
+
+def test_what_cannot_be_pooled_is_refused():
+    local = ready(Drift())
+    worker = local.copy()
+    synchronize(local, [worker])
+    worker(start(1, 3))
+    with pytest.raises(ConnectorError, match=r"Drift learns what cannot be pooled .*'steps'"):
+        synchronize(local, [worker])
+    local.merge_statistics([worker.collect_new_statistics()])
+    assert local[0].stats.count == 2

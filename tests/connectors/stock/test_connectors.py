@@ -13,6 +13,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 from rlbus import connectors as c
 from rlbus.connectors import ConnectorError, Pipeline
 from rlbus.events import EnvAction, PostprocessTrajectory
+from support.pipelines import ACT, OBS, VIEWS, play
 from support.steps import assert_same, box, ready, start, step
 
 
@@ -162,7 +163,7 @@ def test_previous_actions_are_the_policys_and_lie_in_the_declared_space(space, a
         pipeline.observe([2])
 
 
-def test_the_state_is_the_same_served_and_replayed_and_a_missing_one_warns():
+def test_the_state_is_the_same_served_and_replayed_and_never_made_up():
     pipeline = ready(c.StateBuffer([np.zeros(1), np.ones(1)]))
     extras = [{"state": [np.full(1, t), np.full(1, -t)]} for t in (5.0, 6.0)]
     replayed = pipeline.replay(np.zeros((3, 1)), extras=extras)
@@ -170,8 +171,21 @@ def test_the_state_is_the_same_served_and_replayed_and_a_missing_one_warns():
     pipeline.start([0])
     pipeline.act(0, extras=extras[0])
     assert_same(pipeline.observe([0])["state"], ([5], [-5]))
-    with pytest.warns(RuntimeWarning, match="extras"):
+    with pytest.raises(ConnectorError, match=r"next state with its action.*extras="):
         pipeline.act(0)
+    with pytest.raises(ConnectorError, match="found no action since the step before"):
+        pipeline.observe([0])
+    pipeline.act(0, extras=extras[1])
+    assert_same(pipeline.observe([0])["state"], ([6], [-6]))
+
+
+def test_a_state_outlasts_a_step_that_failed():
+    pipeline = ready(c.StateBuffer(np.zeros(1)), c.MeanStdFilter(keys=["obs"]))
+    pipeline.start([0])
+    pipeline.act(0, extras={"state": np.ones(1)})
+    with pytest.raises(ConnectorError, match="finite"):
+        pipeline.observe([np.nan])
+    assert pipeline.observe([1])["state"] == [1]
 
 
 def two_steps(**changes):
@@ -265,3 +279,53 @@ def test_no_shape_is_mistaken_for_atari(shape):
 def test_a_bad_setting_says_what_is_valid(build, message):
     with pytest.raises(ConnectorError, match=message):
         build()
+
+
+def test_recorded_actions_are_turned_back_into_the_policys():
+    act = Dict(
+        push=Box(np.float32([0, -np.inf, 3]), np.float32([4, 1, 3])),
+        gear=Box(2, 5, (1,), np.uint8),
+        key=Discrete(3),
+    )
+    members = c.PrevActionsPrevRewards(), c.ConvertToNumpy(), c.NormalizeActions(), c.ClipActions()
+    pipeline = ready(*members, c.ImmutableActions(), act=act)
+    recorded = {
+        "push": [[3, -7, 3], [0, 1, 3], [9, 9, 9]],
+        "gear": [[2], [5], [0]],
+        "key": [2, 0, 1],
+    }
+    chosen = pipeline.to_policy_actions(recorded)
+    expected = {"push": [[0.5, -7, 0], [-1, 1, 0], [1, 1, 0]], "gear": [[0], [3], [0]]}
+    assert_same(chosen, recorded | expected)
+    assert (chosen["push"].dtype, chosen["gear"].dtype) == (np.float32, np.int64)
+    sent = pipeline(EnvAction(action=chosen)).action
+    assert_same(sent["push"], [[3, -7, 3], [0, 1, 3], [4, 1, 3]])
+    with pytest.raises(ConnectorError, match=r"\['push'\]: expected a number, found NaN in row 1"):
+        pipeline.to_policy_actions(recorded | {"push": [[0, 0, 3], [np.nan] * 3, [0, 0, 3]]})
+
+
+LATER = [
+    (c.MeanStdFilter, {}, {"demean": False, "destd": False, "clip": 0.5}, {"keys": ["pos"]}),
+    (c.FrameStack, {"num_frames": 2}, {}, {"num_frames": 3, "axis": 0, "new_axis": True}),
+    (c.FrameStack, {"num_frames": 2}, {}, {"pad": "first", "keys": ["pos"]}),
+    (c.Flatten, {}, {}, {"per_key": True, "drop": ["pos"], "keep_arrays": True}),
+    (c.PrevActionsPrevRewards, {}, {}, {"n_prev_actions": 2, "n_prev_rewards": 0}),
+    (c.Views, {"views": VIEWS}, {}, {"views": {"obs": c.ViewRequirement()}}),
+    (c.StateBuffer, {"initial_state": (np.zeros(2),)}, {}, {"initial_state": (np.ones(2),)}),
+    (c.ClipReward, {}, {"sign": True, "limit": 0.5}, {}),
+    (c.NormalizeReward, {}, {"gamma": 0.5, "clip": 0.5}, {}),
+]
+
+
+@pytest.mark.parametrize(("kind", "given", "followed", "refused"), LATER)
+def test_a_setting_assigned_later_takes_effect_or_is_refused(kind, given, followed, refused):
+    def built(**settings):
+        return ready(kind(**given, **settings), obs=OBS, act=ACT)
+
+    for name, value in followed.items():
+        setattr((pipeline := built())[0], name, value)
+        assert_same(play(pipeline), play(built(**{name: value})))
+    for name, value in refused.items():
+        with pytest.raises(ConnectorError, match=f"{name} cannot change once it is set up"):
+            setattr((pipeline := built())[0], name, value)
+        assert pipeline.config() == built().config()

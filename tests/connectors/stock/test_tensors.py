@@ -5,18 +5,28 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 from rlbus import connectors as c
+from rlbus.adapters import Stream
 from rlbus.connectors import Connector, ConnectorError, Pipeline, check_connector
-from rlbus.events import EnvAction, EnvStep, PostprocessTrajectory
+from rlbus.events import Bus, EnvAction, EnvStep, PostprocessTrajectory
 from rlbus.utils import arrays
-from support.libraries import JAX, STRICT, STRICT32, TORCH, on, tensor_libraries, transfers
+from support.libraries import JAX, STRICT, STRICT32, TORCH, on, tensor_libraries, transfers, uploads
 from support.pipelines import ACT, MEMBERS, OBS, build, draw, play
 from support.steps import assert_same, box
 
 all_tensors = on(TORCH, JAX, STRICT, STRICT32)
+SLOW = (TORCH, JAX)
 
 
-@all_tensors
-@pytest.mark.parametrize("name", MEMBERS)
+@pytest.mark.parametrize(
+    ("library", "name"),
+    [
+        pytest.param(each, name, id=f"{name}-{each}", marks=[pytest.mark.slow] * (each in SLOW))
+        for each in (TORCH, JAX, STRICT, STRICT32)
+        for name in MEMBERS
+        # JAX compiles each operation for each shape. STRICT32 is its stand-in for the rest.
+        if each is not JAX or name in ("previous", "nested")
+    ],
+)
 def test_outputs_stay_on_the_device_and_equal_numpys(library, name):
     plain, kept = build(name), build(name, keep_tensors=True)
     for (obs, reward, sent), expected in zip(play(kept, library), play(plain), strict=True):
@@ -31,7 +41,7 @@ def test_without_the_setting_a_pipeline_gives_numpy(library):
     assert type(obs) is type(sent) is np.ndarray
 
 
-@tensor_libraries
+@on(TORCH, STRICT, STRICT32)
 @pytest.mark.parametrize("name", ["frames", "previous", "state"])
 def test_state_and_files_do_not_depend_on_the_library(library, name, tmp_path):
     plain, kept = build(name), build(name, keep_tensors=True)
@@ -81,6 +91,21 @@ def test_a_step_makes_at_most_two_transfers_and_none_of_an_observation(name):
         pipeline(EnvStep(obs=obs, reward=reward, terminated=STRICT(np.zeros(4, bool))))
     assert shapes[0] == (8,) and len(shapes) <= 2
     assert all(np.prod(shape) <= 8 for shape in shapes)
+
+
+@pytest.mark.parametrize("has_final_obs", [False, True])
+@pytest.mark.parametrize("name", MEMBERS)
+def test_a_step_that_ends_episodes_uploads_only_their_rows_and_the_rewards(name, has_final_obs):
+    rng = np.random.default_rng(0)
+    with Bus() as bus, Stream(bus, build(name, keep_tensors=True), num_envs=4) as stream:
+        stream.reset(STRICT(draw(rng, 4)[0]))
+        for ending in ([0], [1, 3], [2]):  # constants go up in the first step
+            obs, action, reward, extras = STRICT(draw(rng, 4))
+            ends, no = STRICT(np.isin(range(4), ending)), STRICT(np.zeros(4, bool))
+            with uploads() as shapes:
+                stream.act(action, extras)
+                stream.step(obs, reward, ends, no, obs if has_final_obs else None)
+            assert ending == [0] or len(shapes) <= 2, shapes
 
 
 @tensor_libraries

@@ -178,7 +178,7 @@ def test_add_uses_the_objects_priority_exclude_attach_and_close():
     log = []
 
     class Handler:
-        priority = {TrainResult: 5, LearningEvent: -5}  # noqa: RUF012
+        priority = {TrainResult: 5, LearningEvent: -5}
         exclude = (EvaluateStart,)
         on_policy = True  # not a method, so not a hook
 

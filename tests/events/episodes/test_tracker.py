@@ -43,7 +43,6 @@ def three_steps(bus, history):
 
 
 @pytest.mark.thorough
-@pytest.mark.filterwarnings("ignore:.*were aborted")
 @settings(max_examples=40)
 @given(
     st.integers(0, 2**32),

@@ -29,7 +29,7 @@ def test_a_failed_run_leaves_its_last_events_as_they_were_then(bus, path):
             bus.emit(EnvStep(obs=obs, reward=[1.0], info=info))
         raise ValueError("boom")
     *steps, end = lines_of(path)
-    assert steps[0]["format"] == 1
+    assert steps[0]["format"] == 2
     assert [(s["step"], s["data"]["obs"], s["data"]["info"]) for s in steps] == [
         (n, [[n]], {"at": n}) for n in (8, 9, 10)
     ]

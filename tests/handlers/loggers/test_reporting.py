@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rlbus.events import Bus, SampleStart
-from rlbus.handlers import ApplySchedule, Checkpoint, Progress, TensorBoard
+from rlbus.handlers import ApplySchedule, Checkpoint, Metrics, Progress, TensorBoard
 from support.runs import end_episode, result
 
 
@@ -94,10 +94,24 @@ with Bus() as bus:
     bus.emit(TrainResult(result={"loss": 1}))
 """
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
-    assert b"loss" in next(tmp_path.iterdir()).read_bytes()
+    (events,) = tmp_path.glob("*tfevents*")
+    assert b"loss" in events.read_bytes()
 
 
 def test_without_tensorboard_the_extra_is_named(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "tensorboard.compat.proto", None)
     with pytest.raises(ModuleNotFoundError, match="extra 'tensorboard'"):
         TensorBoard(tmp_path)
+
+
+def test_progress_shows_the_return_of_metrics_after_a_resume(tmp_path):
+    for total in (10, 30):
+        with Bus() as bus:
+            for handler in (Progress(file=(shown := io.StringIO())), Metrics()):
+                bus.add(handler)
+            bus.add(checkpoint := Checkpoint(tmp_path))
+            checkpoint.restore()
+            with bus.run("run"):
+                end_episode(bus, total)
+                result(bus)
+    assert "return 20," in shown.getvalue()

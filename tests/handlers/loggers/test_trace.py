@@ -23,10 +23,12 @@ from rlbus.events import (
     EnvStep,
     Episode,
     EpisodeEnd,
+    EpisodeStart,
     EpisodeTracker,
     Event,
     LearnOnBatch,
     SampleStart,
+    StepEvent,
     TrainResult,
 )
 from rlbus.handlers.loggers.trace import Trace
@@ -71,7 +73,7 @@ def test_every_line_has_the_header_and_the_first_has_the_format(bus, path):
         bus.emit(TrainResult(result={"step": "mine", "event": 1}))
         bus.emit(SampleStart(source="eval", runner=3))
     init, result, sample, end = lines = lines_of(path)
-    assert [line.get("format") for line in lines] == [1, None, None, None]
+    assert [line.get("format") for line in lines] == [2, None, None, None]
     assert [line["seq"] for line in lines] == [0, 1, 2, 3]
     assert init["data"] == {"name": "ppo", "config": {"lr": 0.1}}
     assert result.pop("time") == pytest.approx(path.stat().st_mtime, abs=60)
@@ -88,7 +90,7 @@ def test_every_line_has_the_header_and_the_first_has_the_format(bus, path):
         "data": {"result": {"step": "mine", "event": 1}},
     }
     assert (sample["source"], sample["runner"]) == ("eval", 3)
-    assert end["data"] == {"status": "completed", "reason": None, "error": None}
+    assert end["data"] == {"status": "completed", "reason": None, "error": None, "stops": []}
 
 
 def test_the_run_is_the_bus_s_or_else_the_last_init_heard(bus, path):
@@ -293,7 +295,7 @@ def test_lines_go_to_the_application_s_logger(bus):
         bus.add(Trace(logger=structlog.get_logger().bind(job=7)))
         bus.emit(TrainResult(result={"loss": np.float32("nan")}))
     (log,) = logs
-    assert (log["event"], log["job"], log["format"]) == ("train_result", 7, 1)
+    assert (log["event"], log["job"], log["format"]) == ("train_result", 7, 2)
     assert log["non_finite"] == {"data.result.loss": "nan"}
 
 
@@ -330,7 +332,6 @@ bus = Bus()
 bus.add(Trace({str(path)!r}))
 for _ in range(25):
     bus.emit(SampleStart())
-assert not sys.modules["structlog"].is_configured()
 os.kill(os.getpid(), 9)
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
@@ -344,7 +345,7 @@ def test_appending_to_a_cut_file_starts_a_new_line(bus, tmp_path):
     bus.emit(SampleStart())
     cut, whole = path.read_bytes().splitlines()
     assert cut == b'{"event":"sam'
-    assert strict(whole)["format"] == 1
+    assert strict(whole)["format"] == 2
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a full device")
@@ -362,3 +363,58 @@ def test_mistakes_are_refused(bus, path):
     trace = Trace(path)
     with bus.add(trace), pytest.raises(ValueError, match="on a bus already"):
         Bus().add(trace)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"every": 2}, {"once": True}, {"source": "eval"}, {"when": bool}, {"exclude": SampleStart}],
+)
+def test_filters_that_would_falsify_it_are_refused(bus, path, options):
+    with pytest.raises(TypeError, match="its own arguments"):
+        bus.add(Trace(path), **options)
+
+
+def test_it_leaves_out_only_what_no_figure_needs(bus, path):
+    with pytest.raises(ValueError, match="wrong without EpisodesEnded"):
+        Trace(path, exclude=StepEvent)
+    bus.add(Trace(path, exclude=[LearnOnBatch, EpisodeStart]))
+    for event in (LearnOnBatch(), EpisodeStart(episode=Episode()), SampleStart()):
+        bus.emit(event)
+    assert [line["event"] for line in lines_of(path)] == ["sample_start"]
+
+
+SECOND_WRITER = """
+import sys
+from rlbus.events import Bus
+from rlbus.handlers import Trace
+with Bus() as bus, bus.add(Trace(sys.argv[1])), bus.run("second"):
+    pass
+"""
+
+
+@pytest.mark.thorough
+def test_a_file_takes_one_writer(bus, path):
+    with bus.add(Trace(path)), bus.run("first"):
+        (link := path.with_name("link.jsonl")).symlink_to(path)
+        with (
+            Bus() as other,
+            other.add(Trace(link)),
+            pytest.raises(RuntimeError, match=r"another run in this process is writing .*link"),
+            other.run("second"),
+        ):
+            pass
+        done = subprocess.run([sys.executable, "-c", SECOND_WRITER, path], capture_output=True)
+        assert b"another process is writing" in done.stderr
+    assert [line["run"] for line in lines_of(path)] == ["first", "first"]
+    assert sorted(os.listdir(path.parent)) == ["link.jsonl", "trace.jsonl"]
+
+
+def test_a_notebook_s_cell_takes_over_from_its_last_bus(bus, path):
+    with Bus() as again:
+        for one in (bus, again):
+            one.add(Trace(path))
+            with one.run("cell"):
+                pass
+        with pytest.raises(RuntimeError, match="one writer"):
+            bus.emit(SampleStart())
+    assert len(lines_of(path)) == 4

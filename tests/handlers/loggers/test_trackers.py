@@ -1,16 +1,19 @@
 """Each tracker against its real package, by reading back what that stored."""
 
 import itertools
-import json
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from rlbus.events import Bus, EvaluateEnd
+from rlbus.events import Bus, EvaluateEnd, TrainResult
 from rlbus.handlers import Checkpoint, MLflow, TensorBoard, WandB
 from support.runs import result
+from support.wandb import wandb_run
 
 pytestmark = pytest.mark.slow
 
@@ -51,45 +54,146 @@ def test_tensorboard_drops_the_points_that_a_resume_undid(tmp_path):
     assert [(one.step, one.value) for one in points] == [(n, n) for n in (100, 200, 300, 400)]
 
 
+def test_each_run_in_a_tensorboard_folder_is_its_own_also_when_it_resumes(tmp_path):
+    from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
+
+    board = tmp_path / "board"
+    leg(TensorBoard(board), tmp_path / "first", 3)
+    second = leg(TensorBoard(board), tmp_path / "second", 3)
+    leg(TensorBoard(board), tmp_path / "second", 2)
+    leg(TensorBoard(board), tmp_path / "first", 1)
+    runs = EventMultiplexer().AddRunsFromDirectory(str(board)).Reload()
+    assert {
+        run: [one.step for one in runs.Scalars(run, "learner/loss")] for run in runs.Runs()
+    } == {
+        ".": [100, 200, 300, 400],
+        f"run-{second}": [100, 200, 300, 400, 500],
+    }
+
+
+def test_results_from_several_threads_are_each_sent_once(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    with Bus() as bus, ThreadPoolExecutor(4) as pool:
+        bus.add(TensorBoard(tmp_path))
+        list(pool.map(lambda number: result(bus, number=number), range(40)))
+    points = EventAccumulator(str(tmp_path)).Reload().Scalars("number")
+    assert sorted(one.value for one in points) == list(range(40))
+
+
+def test_a_tracker_gets_what_it_missed_once_it_works_again(bus, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    bus.add(TensorBoard(board := tmp_path / "board"))
+    board.rmdir()
+    board.touch()
+    with pytest.warns(UserWarning, match="TensorBoard failed at step 1;"):
+        result(bus, loss=0.5, **{"\udc80": 1})
+    saved = bus.clock.state_dict()
+    result(bus, loss=99.0)
+    bus.clock.load_state_dict(saved)
+    board.unlink()
+    result(bus, loss=0.25)
+    points = EventAccumulator(str(board)).Reload().Scalars("loss")
+    assert [(one.step, one.value) for one in points] == [(1, 0.5), (2, 0.25)]
+
+
+@pytest.fixture(scope="module")
+def database(tmp_path_factory):
+    """One for all tests, as MLflow takes seconds to make its tables."""
+    return tmp_path_factory.mktemp("a store?")
+
+
 @pytest.fixture
-def store(tmp_path, monkeypatch):
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+def sweep(database, tmp_path, monkeypatch):
+    """The arguments of an `MLflow`, for an experiment of this test's own."""
+    monkeypatch.delenv("MLFLOW_ALLOW_FILE_STORE", raising=False)
     monkeypatch.chdir(tmp_path)
-    return (tmp_path / "store").as_uri()
+    return {"experiment": tmp_path.name, "tracking_uri": database}
 
 
-def mlflow_runs(store):
+def mlflow_client(sweep):
     import mlflow
 
-    client = mlflow.MlflowClient(store)
-    return client, client.search_runs([client.get_experiment_by_name("sweep").experiment_id])
+    (file,) = sweep["tracking_uri"].glob("mlflow.db")
+    return mlflow.MlflowClient(file.as_uri().replace("file://", "sqlite:///"))
 
 
-def test_mlflow_has_the_config_results_and_status_of_one_run_across_a_restore(store, tmp_path):
-    leg(MLflow("sweep", tracking_uri=store), tmp_path, 3, crashes=True)
-    client, (run,) = mlflow_runs(store)
-    assert (run.info.run_name, run.info.status) == ("ppo", "FAILED")
-    assert run.data.params == {"lr": "0.5", "net/width": "64"}
-    leg(MLflow("sweep", tracking_uri=store), tmp_path, 2, config={"lr": 0.25})
-    client, (run,) = mlflow_runs(store)
+def mlflow_runs(sweep):
+    client = mlflow_client(sweep)
+    experiment = client.get_experiment_by_name(sweep["experiment"])
+    return client, client.search_runs([experiment.experiment_id])
+
+
+def history(client, run_id):
+    return [(one.step, one.value) for one in client.get_metric_history(run_id, "learner/loss")]
+
+
+def test_mlflow_has_the_config_results_and_status_of_one_run_across_a_restore(sweep, tmp_path):
+    leg(MLflow(**sweep), tmp_path, 3, crashes=True)
+    client, (first,) = mlflow_runs(sweep)
+    assert (first.info.run_name, first.info.status) == ("ppo", "FAILED")
+    assert first.data.params == {"lr": "0.5", "net/width": "64"}
+    leg(MLflow(**sweep), tmp_path, 2, config={"lr": 0.25, "a": {"b": 1}, "a/b": 2})
+    client, (run,) = mlflow_runs(sweep)
     assert (run.info.status, run.data.params["lr from step 300"]) == ("FINISHED", "0.25")
-    points = client.get_metric_history(run.info.run_id, "learner/loss")
-    assert [(one.step, one.value) for one in points] == [(n, n) for n in range(100, 600, 100)]
+    assert sorted(text for key, text in run.data.params.items() if key[:3] == "a/b") == ["1", "2"]
+    assert history(client, first.info.run_id) == [(n, n) for n in range(100, 600, 100)]
 
 
-def test_mlflow_keeps_two_runs_apart_and_takes_videos(store, tmp_path):
-    videos = [film(MLflow("sweep", tracking_uri=store), tmp_path) for _ in range(2)]
-    client, runs = mlflow_runs(store)
-    assert [
-        one.path for run in runs for one in client.list_artifacts(run.info.run_id, "videos")
-    ] == ["videos/step-7.mp4"] * 2
-    assert [one.read_bytes() for one in (tmp_path / "store").rglob("*.mp4")] == videos
+def test_mlflow_leaves_out_the_work_that_a_restore_undid(sweep, tmp_path):
+    leg(tracker := MLflow(**sweep, tags={"team": "a"}), tmp_path, 5, crashes=True)
+    mlflow_client(sweep).log_text(tracker.run_id, "kept", "notes/mine.txt")
+    leg(MLflow(**sweep), tmp_path, 2, crashes=True)
+    leg(tracker := MLflow(**sweep), tmp_path, 1)
+    client, (run,) = mlflow_runs(sweep)
+    assert history(client, run.info.run_id) == [(n, n) for n in (100, 200, 300, 400)]
+    assert (run.info.run_id, run.data.metrics) == (tracker.run_id, {"learner/loss": 400})
+    assert (run.info.run_name, run.info.status, run.data.tags["team"]) == ("ppo", "FINISHED", "a")
+    assert run.data.params == {"lr": "0.5", "net/width": "64"}
+    assert [one.path for one in client.list_artifacts(run.info.run_id, "notes")] == [
+        "notes/mine.txt"
+    ]
 
 
-def test_a_failing_tracker_warns_once_and_training_goes_on(store, tmp_path):
+def test_a_users_own_mlflow_run_is_kept_and_names_its_replacement(sweep, tmp_path):
+    film(MLflow(**sweep), tmp_path)
+    client, (other,) = mlflow_runs(sweep)
+    own = client.create_run(other.info.experiment_id).info.run_id
+    for results, crashes in ((5, True), (1, False), (1, False)):
+        tracker = MLflow(tracking_uri=sweep["tracking_uri"], run_id=own)
+        leg(tracker, tmp_path, results, crashes)
+    given, copy = client.get_run(own), client.get_run(tracker.run_id)
+    assert given.data.tags["rlbus.replaced_by"] == tracker.run_id
+    assert (given.info.lifecycle_stage, copy.info.status) == ("active", "FINISHED")
+    assert history(client, tracker.run_id) == [(n, n) for n in range(100, 600, 100)]
+
+
+def test_mlflow_keeps_two_runs_apart_and_takes_videos(sweep, tmp_path):
+    videos = [film(MLflow(**sweep), tmp_path) for _ in range(2)]
+    client, runs = mlflow_runs(sweep)
+    files = [client.download_artifacts(run.info.run_id, "videos/step-7.mp4") for run in runs]
+    assert [Path(file).read_bytes() for file in set(files)] == videos
+
+
+def test_a_failing_tracker_warns_once_and_training_goes_on(sweep, tmp_path):
     with pytest.warns(UserWarning, match="MLflow failed at step 100.*training goes on") as caught:
-        leg(MLflow(tracking_uri=store, run_id="0" * 32), tmp_path, 4)
+        leg(MLflow(tracking_uri=sweep["tracking_uri"], run_id="0" * 32), tmp_path, 4)
     assert len(caught) == 1 and len(list(tmp_path.glob("saved/checkpoint-*"))) == 2
+
+
+def test_mlflow_says_at_once_that_it_cannot_record(bus, sweep, tmp_path, monkeypatch):
+    with pytest.raises(ValueError, match="set `MLFLOW_ALLOW_FILE_STORE=true`"):
+        bus.add(MLflow(tracking_uri=(tmp_path / "files").as_uri()))
+    with pytest.raises(TypeError, match="refuses every=10"):
+        bus.add(MLflow(**sweep), every=10)
+    monkeypatch.setitem(sys.modules, "alembic", None)
+    with pytest.raises(ModuleNotFoundError, match="extra 'mlflow'"):
+        bus.add(MLflow())
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    bus.add(MLflow(tracking_uri=tmp_path / "files"))
+    result(bus, loss=1.0)
+    assert len(list(tmp_path.glob("files/0/*/metrics/loss"))) == 1
 
 
 @pytest.fixture
@@ -100,44 +204,10 @@ def offline(tmp_path):
     wandb.teardown()
 
 
-def wandb_records(file):
-    """Yield the records of an offline run. Its log is LevelDB's, in blocks of 32 KiB."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    data, at, whole = file.read_bytes(), 7, b""
-    while at + 7 <= len(data):
-        if -at % 32768 in range(1, 7):
-            at += -at % 32768
-        size, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
-        whole, at = whole + data[at + 7 : at + 7 + size], at + 7 + size
-        if kind in (1, 4):  # a whole record, or the last part of one
-            yield Record.FromString(whole)
-            whole = b""
-
-
-def wandb_run(file):
-    def plain(items):
-        return {one.key or "/".join(one.nested_key): json.loads(one.value_json) for one in items}
-
-    run = {"config": {}, "summary": {}, "rows": []}
-    for record in wandb_records(file):
-        kind = record.WhichOneof("record_type")
-        if kind in ("config", "summary"):
-            run[kind] |= plain(getattr(record, kind).update)
-        elif kind == "history":
-            run["rows"].append(plain(record.history.item))
-        elif kind == "run":
-            run |= {"id": record.run.run_id, "name": record.run.display_name}
-        elif kind == "exit":
-            run["exit"] = record.exit.exit_code
-    return run
-
-
 def test_wandb_has_the_config_results_and_status_of_one_run_across_a_restore(offline, tmp_path):
-    run_id = leg(WandB(**offline), tmp_path, 3, crashes=True)
-    time.sleep(1.01)  # an offline run's folder is named by the second
-    leg(WandB(**offline), tmp_path, 2)
-    first, second = map(wandb_run, sorted(tmp_path.glob("wandb/offline-run-*/*.wandb")))
+    run_id = leg(WandB(**offline | {"dir": tmp_path / "1"}), tmp_path, 3, crashes=True)
+    leg(WandB(**offline | {"dir": tmp_path / "2"}), tmp_path, 2)
+    first, second = map(wandb_run, sorted(tmp_path.glob("?/wandb/offline-run-*/*.wandb")))
     assert (first["id"], second["id"], first["name"]) == (run_id, run_id, "ppo")
     assert first["config"].items() >= {"lr": 0.5, "net": {"width": 64}}.items()
     assert (first["exit"], first["summary"]["rlbus/status"]) == (1, "failed")
@@ -157,6 +227,44 @@ def test_wandb_takes_videos_into_a_run_of_the_users_which_stays_open(offline, tm
     assert [one.read_bytes() for one in folder.rglob("*.mp4")] == [video]
     first, last = wandb_run(next(folder.glob("*.wandb")))["rows"]
     assert first["loss"] == last["later"] == 1 and any(key.startswith("video") for key in first)
+
+
+def test_wandb_loses_no_row_of_its_own_or_of_one_who_logs_by_step(offline, bus, tmp_path):
+    import wandb
+
+    bus.add(WandB())
+    with wandb.init(**offline) as run:
+        for step in range(3):
+            result(bus, loss=step)
+            bus.emit(TrainResult(result={"loss": -step}, source="other"))
+            run.log({"theirs": step}, step=step)
+    rows = wandb_run(next(tmp_path.glob("wandb/offline-run-*/*.wandb")))["rows"]
+    assert [(row["loss"], row["other/loss"], row["theirs"]) for row in rows] == [
+        (step, -step, step) for step in range(3)
+    ]
+
+
+def test_trackers_get_a_config_by_value_and_none_of_its_secrets(sweep, offline, bus, tmp_path):
+    def linear(start):
+        return lambda left: start * left
+
+    config = {"api_key": "s3cret-1", "db": "mysql://me:s3cret-2@localhost/a", "max_tokens": 7}
+    config |= {"actor_lr": linear(0.25), "critic_lr": linear(0.75)}
+    bus.add(TensorBoard(tmp_path / "board"))
+    bus.add(WandB(**offline, config={"hub": {"token": "s3cret-3"}}))
+    bus.add(MLflow(**sweep, tags={"password": "s3cret-4"}))
+    with suppress(PermissionError), bus.run("ppo", config):
+        result(bus, loss=1.0)
+        raise PermissionError(f"{config['db']} refused {config['api_key']}")
+    _, (run,) = mlflow_runs(sweep)
+    logged = wandb_run(next(tmp_path.glob("wandb/offline-run-*/*.wandb")))
+    for params in (run.data.params, logged["config"]):
+        assert (str(params["max_tokens"]), params["api_key"]) == ("7", "<hidden>")
+        assert "0.25" in params["actor_lr"] and "0.75" in params["critic_lr"]
+    for reason in (run.data.tags["rlbus.reason"], logged["summary"]["rlbus/reason"]):
+        assert "@localhost/a refused <hidden>" in reason
+    files = [*tmp_path.rglob("*"), *sweep["tracking_uri"].rglob("*")]
+    assert [one for one in files if one.is_file() and b"s3cret" in one.read_bytes()] == []
 
 
 def test_wandb_refuses_a_misspelt_argument():

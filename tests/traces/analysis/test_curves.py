@@ -5,7 +5,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlbus.traces.analysis.curves import common_grid, on_grid, thin
+from rlbus.traces.analysis.curves import common_grid, mean_curve, on_grid, thin
 
 
 @given(st.lists(st.floats(), min_size=1, max_size=200), st.integers(5, 50))
@@ -37,3 +37,10 @@ def test_a_curve_on_the_grid_is_its_own_points_and_ends_where_it_ends(curves, li
                 share = (grid[i] - left) / (right - left)
                 own = [(1 - share) * y[x == left].mean() + share * y[x == right].mean()]
             assert math.isclose(value, statistics.fmean(own), abs_tol=1e-9)
+
+
+def test_a_mean_curve_covers_only_what_all_its_curves_do():
+    curves = [(np.array([0.0, 4, 8]), np.array([90.0, 4, 8])), (np.array([2.0, 6]), np.zeros(2))]
+    x, mean, low, high = mean_curve(curves, 10)
+    assert (x.tolist(), mean.tolist()) == ([2, 4, 6], [23.5, 2, 3])
+    assert (low.tolist(), high.tolist()) == ([0, 0, 0], [47, 4, 6])

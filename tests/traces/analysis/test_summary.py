@@ -14,12 +14,15 @@ from rlbus.events import (
     EnvStep,
     Episode,
     EpisodeEnd,
+    EpisodesAborted,
+    EpisodesEnded,
     EpisodeTracker,
     EvaluateEnd,
     SampleEnd,
     SampleStart,
     TrainResult,
 )
+from rlbus.handlers import Metrics
 from rlbus.traces.analysis.runs import read_runs
 from rlbus.traces.analysis.summary import summarise
 from rlbus.traces.format.reading import Reader
@@ -253,10 +256,82 @@ def test_a_loop_that_tells_the_clock_nothing(process, summaries):
     assert run["evaluations"]["last"] == 8
 
 
-def test_two_writers_at_once_get_a_warning(process, rlbus, path):
-    with process() as one, process() as two:
-        one.begin("one")
-        two.begin("two")
-        for loop in (one, two):
+def test_the_lines_of_two_writers_at_once_get_a_warning(process, rlbus, path):
+    parts = [path.with_name(name) for name in ("one", "two")]
+    for part in parts:
+        with process(part) as loop:
+            loop.begin(part.name)
             loop.iterate(1)
+    (first, *ones), twos = (part.read_text().splitlines(keepends=True) for part in parts)
+    path.write_text("".join([first, twos[0], *ones, *twos[1:]]))
     assert "two processes wrote at once" in rlbus("summary", path).err
+
+
+def test_only_the_wanted_results_are_kept(process, path):
+    with process() as loop:
+        loop.iterate(loss=1.0, entropy=2.0, note="text", late=None)
+        loop.iterate(loss=3.0, late=4)
+    (run,) = read_runs(Reader(path), results={"loss", "note"})
+    assert list(run.tip.results) == ["loss"]
+    assert run.kept("results", 4, "loss")[:, 3].tolist() == [1, 3]
+    assert run.tip.result_keys == {"loss": True, "entropy": True, "note": False, "late": True}
+
+
+def test_each_result_has_its_first_last_and_extreme_values(process, summaries):
+    with process() as loop:
+        for entropy in (0.5, 0.7, math.nan, 0.001, 0.01):
+            loop.iterate(1, policy={"entropy": entropy}, empty=math.nan, note="text")
+    results = summaries()[0]["results"]
+    assert results.pop("policy/entropy") == {
+        "count": 5,
+        "first": 0.5,
+        "last": 0.01,
+        "min": 0.001,
+        "min_step": 40,
+        "max": 0.7,
+        "max_step": 20,
+    }
+    assert pick(results.pop("empty"), "count", "min", "max_step") == (5, None, None)
+    assert results == {}
+
+
+@pytest.mark.parametrize(
+    ("resets", "slots", "later", "reason", "is_biased"),
+    [
+        (3, 2, 0, None, True),
+        (3, 2, 97, None, True),  # 6 of 106
+        (3, 1, 97, None, False),  # 3 of 103
+        (2, 50, 0, None, False),
+        (3, 2, 100, None, False),
+        (3, 2, 0, "TimeoutError", False),
+    ],
+)
+def test_there_is_no_mean_while_resets_keep_cutting_episodes_short(
+    process, summaries, resets, slots, later, reason, is_biased
+):
+    with process() as loop, loop.bus.run("ppo"):
+        loop.bus.add(metrics := Metrics())
+        for _ in range(resets):
+            loop.episode(1)
+            rows = dict.fromkeys(["returns", "lengths"], np.ones(slots))
+            loop.bus.emit(EpisodesAborted(slots=np.arange(slots), reason=reason, **rows))
+        for _ in range(later):
+            loop.episode(1)
+        assert metrics.will_report("episode_return_mean") == is_biased
+    (run,) = summaries()
+    assert run["biased_by_resets"] == is_biased
+    assert run["returns"]["recent_mean"] == (None if is_biased else 1)
+
+
+@pytest.mark.parametrize(
+    ("ticks", "counted"), [((1, 1, 2), 101), ((1, 2, 2), 100), ((1, 2, 3), 100)]
+)
+def test_the_last_hundred_take_in_whole_steps_of_several_runners(
+    process, summaries, ticks, counted
+):
+    with process(episodes="batched") as loop:
+        for tick, slots in zip(ticks, ([0], [1], range(2, 101)), strict=True):
+            ones = np.ones(len(slots))
+            columns = dict.fromkeys(["returns", "lengths", "terminated", "truncated"], ones)
+            loop.bus.emit(EpisodesEnded(slots=list(slots), tick=tick, **columns))
+    assert summaries()[0]["recent_episodes"] == counted

@@ -131,8 +131,8 @@ def test_a_folder_and_a_missing_file(tmp_path):
 
 
 def test_a_newer_format_is_never_skipped(raws, path):
-    path.write_bytes(b"".join([*raws, changed(raws[0], format=2)]))
-    with pytest.raises(TraceError, match=r"line 10: the trace has format 2 .* reads format 1"):
+    path.write_bytes(b"".join([*raws, changed(raws[0], format=3)]))
+    with pytest.raises(TraceError, match=r"line 10: the trace has format 3 .* reads format 2"):
         list(read_trace(path, skip_bad=True))
 
 

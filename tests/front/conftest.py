@@ -1,0 +1,1 @@
+from support.traces import rlbus as command  # noqa: F401

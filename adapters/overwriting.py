@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from typing import Any
 
+from rlbus.adapters.patching import replaced
 from rlbus.utils.testing import difference
 from rlbus.utils.trees import copy_arrays
 
@@ -16,11 +17,7 @@ from rlbus.utils.trees import copy_arrays
 def keep_last_observations(members: Iterable[Any], undo: ExitStack) -> None:
     """Make each of a vector's environments copy what its last step gives."""
     for member in members:
-        if "step" in vars(member):
-            undo.callback(setattr, member, "step", member.step)
-        else:
-            undo.callback(vars(member).pop, "step", None)
-        member.step = functools.partial(_step, member.step)
+        undo.enter_context(replaced(member, step=functools.partial(_step, member.step)))
 
 
 def _step(step: Callable[[Any], Any], action: Any) -> Any:

@@ -1,6 +1,7 @@
 """A rollout in words, for the terminal and the report."""
 
 import json
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,10 @@ from rlbus.utils.text import number
 
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def has_return(rollout: Record) -> bool:
+    return rollout["return"] is not None and not math.isnan(rollout["return"])
 
 
 def facts_of(rollout: Record) -> Iterator[str]:

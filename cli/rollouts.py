@@ -2,7 +2,6 @@
 
 import heapq
 import json
-import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import click
 
 from rlbus.cli import shared
-from rlbus.cli.conversation import as_text, facts_of, turns_of
+from rlbus.cli.conversation import as_text, facts_of, has_return, turns_of
 from rlbus.traces.transcripts.cutting import cut_text
 from rlbus.traces.transcripts.finding import find_transcripts
 from rlbus.traces.transcripts.format import Record, spelt
@@ -80,7 +79,7 @@ def _extremes(rollouts: Iterable[Record], best: int, worst: int) -> Iterator[Rec
     """Yield the best and then the worst, each once. Of equals, the first come first."""
     heaps: tuple[list[tuple[float, int, Record]], ...] = [], []
     for place, one in enumerate(rollouts):
-        if one["return"] is not None and not math.isnan(one["return"]):
+        if has_return(one):
             for heap, sign, size in zip(heaps, (1, -1), (best, worst), strict=True):
                 push = heapq.heappush if len(heap) < size else heapq.heappushpop
                 push(heap, (sign * one["return"], -place, one))

@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlbus.events import EpisodesAborted, EpisodesEnded
+from rlbus.utils.windows import are_aborts_routine
 
 MAX_POLICIES = 1_000
 """Past this many policies, the one whose last episode is oldest is forgotten."""
-
-_ROUTINE_RESETS, _ROUTINE_SHARE = 3, 0.05
-"""Aborts are routine once this many resets have cut this share of a window's episodes short."""
 
 
 class Ended(NamedTuple):
@@ -101,8 +99,7 @@ class EpisodeWindow:
     def is_biased(self) -> bool:
         """Whether aborts are routine."""
         resets, cut = (sum(one[place] for one in self._cuts) for place in (1, 2))
-        ended = min(self._ended, self.size)
-        return resets >= _ROUTINE_RESETS and cut >= _ROUTINE_SHARE * (cut + ended)
+        return are_aborts_routine(resets, cut, min(self._ended, self.size))
 
     def count_cut(self, event: EpisodesAborted) -> int:
         """Return how many episodes this cut short. A game counts once.

@@ -2,7 +2,6 @@
 
 import threading
 import warnings
-from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -28,6 +27,7 @@ from rlbus.utils.reductions import Reduction
 from rlbus.utils.text import misspelt, nearest
 from rlbus.utils.trees import flat_items
 from rlbus.utils.types import State
+from rlbus.utils.windows import Time, times_of
 
 AFTER_USERS = -40
 """Where episodes are read: after the handlers that fill `custom_data`, before the stop rules."""
@@ -37,9 +37,9 @@ _BLIND_RESULTS = 10  # with no figures and new aborts; a burst of resets passes 
 
 
 class _Share(NamedTuple):
-    """What one rank adds between two results. Each ending has how far it had come, and its tick."""
+    """What one rank adds between two results."""
 
-    endings: list[tuple[float, Ended, int | None]]
+    endings: list[tuple[Time, Ended]]
     logged: Snapshot
     aborted: int
     cuts: list[int]
@@ -238,27 +238,17 @@ class Metrics(Callback):
     def take_share(self) -> Any:
         """Hand over what this rank has added. `Distributed` calls this."""
         with self._lock:
-            # Ranks may have different numbers of slots, so their steps do not compare.
-            start, taken = self._pooled_at, max(self.bus.clock.steps - self._pooled_at, 1)
             heard = self._unpooled or ()
-            # The clock moves between the rollouts of one tick, and they must stay together.
-            ends: dict[Any, int] = {tick: at for at, _, tick in heard if tick is not None}
-            endings = [((ends.get(tick, at) - start) / taken, one, tick) for at, one, tick in heard]
+            ticks = [(at, tick) for at, _, tick in heard]
+            times = times_of(ticks, self._pooled_at, self.bus.clock.steps)
+            endings = [(time, one) for time, (_, one, _) in zip(times, heard, strict=True)]
             share = _Share(endings, self.logger.reduce(), self._aborted_here, self._unpooled_cuts)
             self._unpooled, self._aborted_here, self._unpooled_cuts = [], 0, []
         return share
 
     def merge_shares(self, shares: Sequence[Any]) -> None:
         """Take every rank's episodes, in the order of their steps. `Distributed` calls this."""
-        timed = []
-        for share in shares:
-            earlier = Counter[float]()  # a loop may not move the clock between its steps
-            last = None
-            for steps, ended, tick in share.endings:
-                earlier[steps] += tick is None or tick != last
-                timed.append(((steps, earlier[steps]), ended))
-                last = tick
-        timed.sort(key=lambda pair: pair[0])
+        timed = sorted((one for share in shares for one in share.endings), key=lambda one: one[0])
         with self._lock:
             merging = object()  # the times of one merge say nothing of the next one's
             for time, ended in timed:

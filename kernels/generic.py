@@ -205,10 +205,8 @@ def gather_frames(frames: Any, first: Flags, rows: Slots, depth: int, blank: Any
         depth: How many frames a window holds.
         blank: `(outer, 1, inner)`, or None to pad with the episode's first frame.
     """
-    xp, starts = (
-        arrays.namespace(frames),
-        np.maximum.accumulate(np.arange(len(first)) * first)[rows],
-    )
+    xp = arrays.namespace(frames)
+    starts = np.maximum.accumulate(np.arange(len(first)) * first)[rows]
     sources = rows + np.arange(1 - depth, 1)[:, None]
     sources = np.where(sources < starts, starts if blank is None else len(first), sources)
     frames = frames if blank is None else xp.concat([frames, blank[None, ...]])

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 from rsl_rl.runners import OnPolicyRunner
 
+from rlbus.adapters.patching import replaced
 from rlbus.adapters.rsl_rl import private, scaling
 from rlbus.adapters.rsl_rl.env import BusVecEnv
 from rlbus.connectors import ConnectorError, Pipeline
@@ -38,7 +39,7 @@ def _export(
         private.put_around(exported, first, last)
         return exported
 
-    with private.replaced(policy, converter, with_pipeline):
+    with replaced(policy, **{converter: with_pipeline}):
         return export(*args, **kwargs)
 
 

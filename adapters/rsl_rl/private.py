@@ -8,22 +8,11 @@ from typing import Any
 
 from torch import nn
 
+from rlbus.adapters.patching import replaced
+
 
 class _Stopped(Exception):
     pass
-
-
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Give one object another attribute or method for a while."""
-    own = vars(owner)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update(before)
 
 
 @contextmanager
@@ -40,12 +29,12 @@ def on_each_iteration(runner: Any, goes_on: Callable[[dict[str, Any]], bool]) ->
         is_last = not goes_on(_named(figures))
         log(**figures)
         if is_last:
-            stack.enter_context(replaced(logger, "abort_logging_writer", lambda: None))
+            stack.enter_context(replaced(logger, abort_logging_writer=lambda: None))
             raise _Stopped
 
     try:
         with ExitStack() as stack:
-            stack.enter_context(replaced(logger, "log", report_and_log))
+            stack.enter_context(replaced(logger, log=report_and_log))
             yield
     except _Stopped:
         if logger.writer is not None:
@@ -70,7 +59,7 @@ def without_uploads(runner: Any) -> Iterator[None]:
     """Put this around a `runner.save` of a file that will not stay."""
     quiet = copy.copy(runner.logger)
     quiet.writer = quiet.logger_type = None  # mjlab's runners look at the second
-    with replaced(runner, "logger", quiet):
+    with replaced(runner, logger=quiet):
         yield
 
 

@@ -11,6 +11,7 @@ from rsl_rl import runners
 from rsl_rl.algorithms import PPO
 from rsl_rl.runners import OnPolicyRunner
 
+from rlbus.adapters.patching import replaced
 from rlbus.adapters.rsl_rl import private
 from rlbus.adapters.rsl_rl.env import BusVecEnv
 from rlbus.adapters.rsl_rl.exporting import include_pipeline
@@ -75,7 +76,7 @@ def learn(
         symmetry = getattr(runner.alg, "symmetry", None)
         if symmetry is not None and env.pipeline is not None:
             mirror = RawMirror(symmetry.data_augmentation_func, env.pipeline, runner.device)
-            stack.enter_context(private.replaced(symmetry, "data_augmentation_func", mirror))
+            stack.enter_context(replaced(symmetry, data_augmentation_func=mirror))
         if bus.run_name is None:
             stack.enter_context(bus.run(type(runner.alg).__name__, runner.cfg))
         if bus.stop_requested or not iterations:

@@ -22,6 +22,7 @@ from rlbus.connectors import (
     NormalizeReward,
     Pipeline,
 )
+from rlbus.kernels.generic import EPSILON
 from rlbus.utils.trees import leaves, leaves_with_paths
 
 _FILTERS = (MeanStdFilter, ConcurrentMeanStdFilter)
@@ -83,7 +84,7 @@ def of_observations(pipeline: Pipeline) -> dict[Group, Scaling]:
             limit = np.inf if one.clip is None else one.clip
             pairs = zip(leaves_with_paths(one.mean), leaves(one.var), strict=True)
             for (group, mean), var in pairs:
-                scale = np.sqrt(var) + 1e-6 if one.destd else 1
+                scale = np.sqrt(var) + EPSILON if one.destd else 1
                 scalings[group] = Scaling(mean * one.demean, scale, -limit, limit)
     return scalings
 

@@ -1,14 +1,15 @@
 """Every rank's ended episodes, in one order."""
 
 import itertools
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
 
 from attrs import evolve
 
 from rlbus.events import Clock, EpisodesEnded
+from rlbus.utils.windows import Time, times_of
 
-Share = list[tuple[tuple[float, int], EpisodesEnded]]
+Share = list[tuple[Time, EpisodesEnded]]
 """One rank's batches, each after its place in time."""
 
 
@@ -26,19 +27,11 @@ class Endings:
 
     def take_share(self, since: int) -> Share:
         """Hand over what has ended since the clock stood at so many steps."""
-        heard, self._own = [self._heard.popleft() for _ in range(len(self._heard))], []
-        # Ranks may have different numbers of slots, so their steps do not compare.
-        taken = max(self._clock.steps - since, 1)
-        earlier = Counter[int]()  # a loop may not move the clock between its steps
-        last = None
-        # The clock moves between the rollouts of one tick, and they must stay together.
-        ends = {batch.tick: steps for _, steps, batch in heard if batch.tick is not None}
-        for restored, at, batch in heard:
-            steps = at if batch.tick is None else ends[batch.tick]
-            if restored is self._clock.restored:  # or a restore has undone it
-                earlier[steps] += batch.tick is None or batch.tick != last
-                self._own.append((((steps - since) / taken, earlier[steps]), batch))
-                last = batch.tick
+        clock, heard = self._clock, [self._heard.popleft() for _ in range(len(self._heard))]
+        # Those from before a restore have been undone.
+        kept = [(at, batch) for restored, at, batch in heard if restored is clock.restored]
+        times = times_of([(at, batch.tick) for at, batch in kept], since, clock.steps)
+        self._own = [(time, batch) for time, (_, batch) in zip(times, kept, strict=True)]
         return [(time, evolve(batch, events=None)) for time, batch in self._own]
 
     def merge_shares(self, shares: Sequence[Share], rank: int) -> list[tuple[int, EpisodesEnded]]:

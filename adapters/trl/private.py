@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from rlbus.adapters.patching import replaced
+
 
 @contextmanager
 def hearing_masks(trainer: Any, hear: Callable[[Any], None]) -> Iterator[None]:
@@ -18,11 +20,8 @@ def hearing_masks(trainer: Any, hear: Callable[[Any], None]) -> Iterator[None]:
         hear(generated[2])
         return generated
 
-    vars(trainer)["_generate"] = generate_and_tell
-    try:
+    with replaced(trainer, _generate=generate_and_tell):
         yield
-    finally:
-        del vars(trainer)["_generate"]
 
 
 def forget_reward(trainer: Any, name: str) -> None:

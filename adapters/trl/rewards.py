@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 from transformers import TrainerCallback
 
+from rlbus.adapters.patching import replaced
 from rlbus.adapters.trl import private
 from rlbus.events import RolloutEnd
 from rlbus.events.rollouts import failed
@@ -42,7 +43,7 @@ class Rewards:
                     stack.enter_context(func.register_forward_hook(hook))
                 else:
                     funcs[index] = self._wrapped(index, func)
-            stack.enter_context(_replaced(trainer, reward_funcs=funcs))
+            stack.enter_context(replaced(trainer, reward_funcs=funcs))
             if all(isinstance(func, torch.nn.Module) for func in funcs):
                 stack.enter_context(_with_onlooker(trainer, self._look))
             stack.enter_context(private.hearing_masks(trainer, self._hear_masks))
@@ -135,7 +136,7 @@ class _HideOnlooker(TrainerCallback):  # type: ignore[misc]
 def _with_onlooker(trainer: Any, look: Callable[..., Any]) -> Iterator[None]:
     """A model is given tokens alone. So add a function that gives no score, and hide its logs."""
     weights, hide = trainer.reward_weights, _HideOnlooker()
-    with _replaced(
+    with replaced(
         trainer,
         reward_funcs=[*trainer.reward_funcs, look],
         reward_func_names=[*trainer.reward_func_names, _ONLOOKER],
@@ -148,16 +149,6 @@ def _with_onlooker(trainer: Any, look: Callable[..., Any]) -> Iterator[None]:
         finally:
             trainer.remove_callback(hide)
             private.forget_reward(trainer, _ONLOOKER)
-
-
-@contextmanager
-def _replaced(trainer: Any, **values: Any) -> Iterator[None]:
-    before = {name: getattr(trainer, name) for name in values}
-    vars(trainer).update(values)
-    try:
-        yield
-    finally:
-        vars(trainer).update(before)
 
 
 def _is_async(func: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from attrs import define
 
-from rlbus.cli.conversation import as_text, facts_of, turns_of
+from rlbus.cli.conversation import as_text, facts_of, has_return, turns_of
 from rlbus.traces.analysis.scores import Member
 from rlbus.traces.format.hiding import without_secrets
 from rlbus.traces.format.reading import TraceError, TraceWarning
@@ -63,7 +63,7 @@ def _survey(rollouts: Iterable[Record]) -> tuple[dict[int, _Task], list[list[str
             reason = reason if reason in counts or len(counts) < _MAX_REASONS else "(others)"
             counts[reason] += 1
             errors[reason] = one["error"] or ""
-        elif _has_return(one):
+        elif has_return(one):
             if (key := _key_of(one)) not in tasks and len(tasks) == _MAX_TASKS:
                 tasks.popitem()
             step, total = one["step"], one["return"]
@@ -77,7 +77,7 @@ def _survey(rollouts: Iterable[Record]) -> tuple[dict[int, _Task], list[list[str
 def _periods(read: Callable[[], Iterator[Record]], tasks: dict[int, _Task]) -> list[dict[str, Any]]:
     spans = _spans(tasks)
     extremes: dict[str, tuple[Record, Record]] = {}
-    for one in filter(_has_return, read()):
+    for one in filter(has_return, read()):
         for name, (key, first, last) in spans.items():
             if first <= one["step"] <= last and _key_of(one) == key:
                 best, worst = extremes.get(name, (one, one))
@@ -124,10 +124,6 @@ def _turns(rollout: Record) -> list[Any]:
 
 def _short(text: str) -> str:
     return cut_text(without_secrets(text), _TEXT)
-
-
-def _has_return(rollout: Record) -> bool:
-    return rollout["return"] is not None and not math.isnan(rollout["return"])
 
 
 def _return(rollout: Record) -> float:

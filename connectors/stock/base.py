@@ -46,9 +46,8 @@ class Stock(Connector):
         return pickling.reduced(self, pickling.stamped({"settings": settings, "attributes": kept}))
 
     def __setstate__(self, state: Any) -> None:
-        if (
-            found := pickling.format_of(state)
-        ) == 1:  # plain attributes, with those of `__slots__` apart
+        found = pickling.format_of(state)
+        if found == 1:  # plain attributes, with those of `__slots__` apart
             kept = {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state
         else:
             kept = state["attributes"]

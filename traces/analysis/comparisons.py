@@ -82,7 +82,6 @@ class Comparison:
     scoring: Scoring
     groups: list[Group]
     tasks: list[Task]
-    task_key: str | None
     ignored: list[str]
     unit: str
 
@@ -107,7 +106,7 @@ def compare(runs: Sequence[Run], scoring: Scoring) -> Comparison:
             _add_figures(group, tasks)
         _rank(ranked, scoring.mode, is_by_iqm=len(tasks) > 1)
     groups = ranked + [group for group in groups if not group.tasks]
-    return Comparison(scoring, groups, tasks, design.task_key, design.ignored, unit)
+    return Comparison(scoring, groups, tasks, design.ignored, unit)
 
 
 def counted(members: Iterable[Member]) -> dict[str, list[Member]]:

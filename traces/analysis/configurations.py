@@ -31,7 +31,6 @@ Config = dict[str, Any]
 class Design:
     """What an experiment varied. `tasks` and `configs` have an entry for each run."""
 
-    task_key: str | None
     tasks: list[str]
     configs: list[Config]
     ignored: list[str]
@@ -54,7 +53,7 @@ def design_of(runs: Sequence[Run], by: Sequence[str] = (), task: str | None = No
         configs, ignored = _settings(_without(configs, task_keys), tasks, name)
         if known and len({one.get(name) for one in configs}) == 1:
             configs = _without(configs, [name])
-    return Design(", ".join(task_keys) or None, tasks, configs, ignored)
+    return Design(tasks, configs, ignored)
 
 
 def seeds_of(config: Config) -> Config:

@@ -47,6 +47,12 @@ class Run:
         return self.tip.id or self.legs[-1].id
 
     @property
+    def final(self) -> Leg:
+        """The leg that says how it ended. One that only loads a checkpoint to look does not."""
+        at_work = (leg for leg in reversed(self.legs) if leg.initialised or leg.trained)
+        return next(at_work, self.legs[-1])
+
+    @property
     def base(self) -> Reading:
         """Where its counts start: a second run on one bus finds the clock past zero."""
         return (0, 0, 0) if self.root.inherits else self.root.start

@@ -11,19 +11,17 @@ from rlbus.traces.analysis.legs import Leg
 from rlbus.traces.analysis.problems import problems
 from rlbus.traces.analysis.runs import Rows, Run, rows_of
 from rlbus.traces.live import ALIVE, live_state
+from rlbus.utils.windows import are_aborts_routine
 
 RECENT = 100
 """The number of episodes in the latest mean return."""
 
 _TREND_POINTS = 32
-_ROUTINE_RESETS, _ROUTINE_SHARE = 3, 0.05  # as for `Metrics`
 
 
 def summarise(run: Run) -> dict[str, Any]:
     """Return the figures of `rlbus summary`. Undone work counts in the times and failures only."""
-    legs = run.legs
-    # A script that only loads a checkpoint to look at it does not change how the run ended.
-    final = next((leg for leg in reversed(legs) if leg.initialised or leg.trained), legs[-1])
+    legs, final = run.legs, run.final
     steps, episodes, iterations = np.subtract(run.tip.end, run.base).tolist()
     returns = run.kept("returns", 3)
     is_biased = biased_by_resets(run, returns)
@@ -81,8 +79,7 @@ def biased_by_resets(run: Run, returns: Rows, until: float = math.inf) -> bool:
     since = returns[-RECENT, 0] if len(returns) >= RECENT else 0
     cuts = run.kept("cuts", 3)
     counts = cuts[(cuts[:, 0] > since) & (cuts[:, 1] <= until), 2]
-    share = _ROUTINE_SHARE * (counts.sum() + min(len(returns), RECENT))
-    return len(counts) >= _ROUTINE_RESETS and bool(counts.sum() >= share)
+    return are_aborts_routine(len(counts), float(counts.sum()), min(len(returns), RECENT))
 
 
 def result_figures(run: Run) -> dict[str, dict[str, Any]]:

@@ -10,7 +10,6 @@ from rlbus.traces.analysis.configurations import design_of
 from rlbus.traces.analysis.figures import episode_return, flatten
 from rlbus.traces.analysis.runs import Run, lines_by_run
 from rlbus.traces.analysis.scores import Scoring, scored
-from rlbus.traces.analysis.summary import summarise
 from rlbus.traces.format.encoding import decoded_data
 from rlbus.traces.format.lines import COLUMNS
 from rlbus.traces.format.reading import Line, TraceError, TraceWarning
@@ -110,10 +109,9 @@ def check_columns(trace: str, table: str, keys: Collection[str]) -> None:
         raise TraceError(f"{trace} makes more {table} columns than {MAX_COLUMNS:,}")
 
 
-def run_columns(run: Run, status: str | None = None) -> Row:
+def run_columns(run: Run) -> Row:
     """Return the columns that end each of a run's rows."""
-    status = status or summarise(run)["status"]
-    return {"trace": run.trace, "status": status, **flatten({"config": run.config})}
+    return {"trace": run.trace, "status": run.final.status, **flatten({"config": run.config})}
 
 
 def run_rows(runs: Sequence[Run], scoring: Scoring) -> list[Row]:
@@ -123,7 +121,7 @@ def run_rows(runs: Sequence[Run], scoring: Scoring) -> list[Row]:
         {"run_index": member.run.index, "run": member.run.name}
         | {"score": member.score, "step": member.step, "left_out": member.left_out}
         | {key: member.summary[key] for key in ("steps", "episodes", "iterations", "duration_s")}
-        | run_columns(member.run, member.summary["status"])
+        | run_columns(member.run)
         for member in members
     ]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from rlbus.events import FILTERS, AlgorithmEnd, AlgorithmEvent, Bus, Clock, Every
 from rlbus.handlers.callback import Callback
-from rlbus.utils.checks import as_number, check_count, check_instance
+from rlbus.utils.checks import as_figure, as_number, check_count, check_instance
 from rlbus.utils.text import misspelt, nearest
 from rlbus.utils.trees import flat_items
 
@@ -20,7 +20,7 @@ class OnLiveRun:
 
 
 def flat_numbers(values: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
-    found = ((name, as_number(value)) for name, value in flat_items(values, prefix))
+    found = ((name, as_figure(value)) for name, value in flat_items(values, prefix))
     return {name: number for name, number in found if number is not None}
 
 

@@ -27,6 +27,12 @@ def as_number(value: Any) -> float | None:
     return float(value) if isinstance(value, numbers.Real) else None
 
 
+def as_figure(value: Any) -> float | None:
+    """As `as_number`, but an integer that no float can hold is an id, such as a digest."""
+    number = as_number(value)
+    return None if type(number) is int and number.bit_length() > 1023 else number
+
+
 def _refusal(name: str, wanted: str, value: Any, error: type[Exception]) -> Exception:
     return error(f"{name} must be {wanted}, found {value!r:.200}")
 

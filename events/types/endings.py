@@ -11,7 +11,7 @@ from rlbus.events.episodes.episode import Episode
 from rlbus.events.types.episode import EpisodeAborted, EpisodeEnd
 from rlbus.events.types.step import StepEvent
 from rlbus.utils import arrays
-from rlbus.utils.checks import as_number
+from rlbus.utils.checks import as_figure
 from rlbus.utils.trees import flat_items
 from rlbus.utils.types import Array
 
@@ -165,15 +165,12 @@ class EpisodesAborted(StepEvent):
 
 
 def custom_columns(episodes: Sequence[Episode]) -> dict[str, Array]:
-    """Return the numbers and texts in these episodes' `custom_data`, as columns.
-
-    An integer that no float can hold is an id, such as a digest, and is left out.
-    """
+    """Return the numbers and texts in these episodes' `custom_data`, as columns."""
     found: dict[str, list[Any]] = {}
     for row, episode in enumerate(episodes):
         for key, value in flat_items(episode.custom_data) if episode.custom_data else ():
-            plain = value if isinstance(value, str) else as_number(value)
-            if plain is not None and not (type(plain) is int and plain.bit_length() > 1023):
+            plain = value if isinstance(value, str) else as_figure(value)
+            if plain is not None:
                 if key not in found:
                     found[key] = [None] * len(episodes)
                 found[key][row] = plain

@@ -7,7 +7,7 @@ import numpy as np
 
 from rlbus.events.types.infos import SingleInfo, has_rows
 from rlbus.utils import arrays
-from rlbus.utils.checks import as_number
+from rlbus.utils.checks import as_figure
 from rlbus.utils.types import Array, Flags
 
 
@@ -91,7 +91,7 @@ class _ColumnReader:
         found: dict[str, list[Any]] = {}
         for row, info in enumerate(infos):
             for name, value, _ in _entries(info or {}, keys):
-                plain = value if value is None or isinstance(value, str) else as_number(value)
+                plain = value if value is None or isinstance(value, str) else as_figure(value)
                 if plain is not None:
                     if name not in found:
                         found[name] = [None] * self._rows
@@ -107,7 +107,12 @@ class _ColumnReader:
 
     def _refuse(self, name: str, value: Any) -> None:
         if self._strict:
-            found = f"shape {tuple(value.shape)}" if arrays.is_array(value) else f"{value!r:.80}"
+            if arrays.is_array(value):
+                found = f"shape {tuple(value.shape)}"
+            elif type(value) is int and as_figure(value) is None:
+                found = f"an integer of {value.bit_length():,} bits, which no float holds"
+            else:
+                found = f"{value!r:.80}"
             raise ValueError(
                 f"info[{name!r}] must be one number or text for each of {self._rows} slot(s), "
                 f"found {found}"

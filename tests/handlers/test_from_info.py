@@ -176,6 +176,13 @@ def test_an_integer_that_no_float_holds_is_no_figure(bus):
     assert {key for key in result(bus) if key.startswith("custom/")} == {"custom/coins"}
 
 
+def test_an_integer_that_no_float_holds_is_refused_only_under_a_key_that_is_asked_for():
+    event = EnvStep(obs=None, reward=[0], info=[{"digest": 2**2048, "coins": 3}])
+    assert list(event.info_columns()) == ["coins"]
+    with pytest.raises(ValueError, match=r"info\['digest'\] .* an integer of 2,049 bits"):
+        event.info_columns(["digest"])
+
+
 @pytest.mark.parametrize("steps_before", [0, 2])
 def test_an_episode_that_began_unheard_has_no_sums(bus, steps_before):
     ends = collect(bus, EpisodeEnd)

@@ -81,6 +81,16 @@ def test_results_from_several_threads_are_each_sent_once(tmp_path):
     assert sorted(one.value for one in points) == list(range(40))
 
 
+def test_an_integer_that_no_float_holds_costs_a_result_none_of_its_figures(bus, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    bus.add(TensorBoard(tmp_path))
+    result(bus, digest=2**2048, loss=0.5)
+    board = EventAccumulator(str(tmp_path)).Reload()
+    assert board.Tags()["scalars"] == ["loss"]
+    assert [one.value for one in board.Scalars("loss")] == [0.5]
+
+
 def test_a_tracker_gets_what_it_missed_once_it_works_again(bus, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

@@ -86,13 +86,13 @@ def weights_of(manifest: Manifest) -> set[str]:
 def packed(contents: Contents) -> dict[str, Packed]:
     """Return the archives by file name. If open episodes cannot be stored, the manifest says so."""
     state = {"handlers": contents.handlers, "pipelines": contents.pipelines}
-    parts = {STATE: _pack(state, "checkpoint state")}
+    parts = {STATE: pack_part(state, "checkpoint state")}
     for name, one in contents.objects.items():
-        parts[object_file(name)] = _pack(one, "checkpoint object", f"objects[{name!r}]")
+        parts[object_file(name)] = pack_part(one, "checkpoint object", f"objects[{name!r}]")
     if contents.generators is not None:
-        parts[RANDOM] = _pack(contents.generators, "checkpoint generators")
+        parts[RANDOM] = pack_part(contents.generators, "checkpoint generators")
     try:
-        parts[SLOTS] = _pack(contents.slots, "checkpoint slots")
+        parts[SLOTS] = pack_part(contents.slots, "checkpoint slots")
     except CheckpointError as error:  # only an exact resume needs them
         contents.manifest["no_slots"] = str(error)
     return parts
@@ -116,7 +116,7 @@ def write_checkpoint(
         raise CheckpointError("its files were deleted meanwhile; is there a second writer?")
     marks = {name: _fingerprint(file, "xxh3") for name, file in files.items()}
     contents.manifest |= {"checksum": "xxh3", "files": marks}
-    _write(folder / MANIFEST, _pack(contents.manifest, "checkpoint"))
+    _write(folder / MANIFEST, pack_part(contents.manifest, "checkpoint"))
     for one in (*folder.rglob("*"), folder):
         if not one.is_symlink():
             sync(one)
@@ -182,7 +182,7 @@ def read_checkpoint(
     return contents
 
 
-def _pack(data: Any, kind: str, name: str = "data") -> Packed:
+def pack_part(data: Any, kind: str, name: str = "data") -> Packed:
     try:
         return pack(data, kind=kind, version=FORMAT, name=name)
     except ArchiveError as error:

@@ -6,10 +6,10 @@ from typing import Any, BinaryIO
 
 from rlbus.cli.labels import shortened
 from rlbus.cli.ranking import Ranking
-from rlbus.traces.analysis.comparisons import Group, Task, counted
+from rlbus.traces.analysis.comparisons import Group, Task
 from rlbus.traces.analysis.curves import mean_curve
 from rlbus.traces.analysis.inference import CONFIDENCE
-from rlbus.traces.analysis.scores import running
+from rlbus.traces.analysis.scores import counted, running
 from rlbus.utils.extras import needs_extra
 from rlbus.utils.text import printable
 

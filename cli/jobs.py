@@ -7,7 +7,7 @@ import click
 from rlbus.cli import shared
 from rlbus.cli.text import NAMELESS, duration
 from rlbus.traces.live import ALIVE, Request, Status, StatusFile, statuses
-from rlbus.utils.text import printable
+from rlbus.utils.text import as_utf8, printable
 
 _COLOURS = {"running": "green", "stalled": "yellow", "dead": "red", "failed": "red"}
 _EXISTING = click.Path(exists=True, path_type=Path)
@@ -50,7 +50,7 @@ def save(path: Path) -> None:
 
 def _entry(path: Path, one: Status) -> dict[str, object]:
     return {
-        "path": str(path).encode(errors="backslashreplace").decode(),
+        "path": as_utf8(str(path)),
         "run": one.run,
         "state": one.state,
         "step": one.step,

@@ -132,6 +132,13 @@ class Metrics(Callback):
             return figures[key]
         return (self.logger if key in self.logger else self._reported).peek(key, default)
 
+    def mean_return(self) -> Any:
+        """Return the `episode_return_mean` of `peek()` or `None`, at no cost for `by`'s groups."""
+        figures = self._ungrouped()
+        for logger in (self._reported, self.logger):
+            figures.update(flat_items(logger.peek()))
+        return figures.get("episode_return_mean")
+
     def reduce(self) -> Snapshot:
         """Hand over the logged values, for `aggregate` in another process."""
         return self.logger.reduce()
@@ -196,7 +203,7 @@ class Metrics(Callback):
 
     def will_report(self, key: str) -> bool:
         """Tell whether a key may be one of the episode figures, of which there are none yet."""
-        return self._is_figure(key) and "episode_return_mean" not in self._figures()
+        return self._is_figure(key) and "episode_return_mean" not in self._ungrouped()
 
     def why_withheld(self, key: str) -> str | None:
         """Say why an episode figure has stopped coming for good, for a rule that waits for it."""
@@ -267,6 +274,10 @@ class Metrics(Callback):
             self._groups[name].add(own, tick)
             if len(self._groups) > MAX_POLICIES:
                 del self._groups[next(iter(self._groups))]
+
+    def _ungrouped(self) -> dict[str, Any]:
+        with self._lock:
+            return self._episodes.figures()
 
     def _figures(self) -> dict[str, Any]:
         aborted = self._aborted + self._aborted_here

@@ -5,6 +5,11 @@ import re
 from collections.abc import Iterable
 
 
+def as_utf8(text: str) -> str:
+    """Spell out lone surrogates, which UTF-8 cannot hold."""
+    return str.encode(text, errors="backslashreplace").decode()
+
+
 def nearest(name: str, known: Iterable[str], likeness: float = 0) -> str | None:
     """Return the known name that a misspelt one most resembles, if any is so much like it."""
     return next(iter(difflib.get_close_matches(name, list(known), 1, likeness)), None)

@@ -9,11 +9,12 @@ from typing import Any
 from transformers.trainer_utils import get_last_checkpoint
 
 from rlbus.checkpoints import CheckpointError
+from rlbus.checkpoints.format import pack_part
 from rlbus.checkpoints.holders import Holders, states_of
 from rlbus.checkpoints.loading import all_or_none
 from rlbus.checkpoints.upgrading import FORMAT, upgrade
 from rlbus.events import Bus, CheckpointLoaded
-from rlbus.utils.archive import ArchiveError, pack, read_numbered
+from rlbus.utils.archive import read_numbered
 from rlbus.utils.types import State
 
 _KEY = "rlbus"
@@ -68,10 +69,7 @@ def _holders(bus: Bus) -> dict[str, list[Any]]:
 def _captured(bus: Bus) -> str:
     handlers = states_of(_holders(bus))
     data = {"run_id": bus.run_id, "clock": bus.clock.state_dict(), "handlers": handlers}
-    try:
-        pack(data, kind=_KIND, version=FORMAT, name="state").write(file := io.BytesIO())
-    except ArchiveError as error:
-        raise CheckpointError(f"cannot checkpoint this run: {error}") from None
+    pack_part(data, _KIND, "state").write(file := io.BytesIO())
     return base64.b64encode(file.getvalue()).decode()
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from rlbus.connectors.pipeline.serving import layouts_of
 from rlbus.connectors.pipeline.views import twin_of
 from rlbus.connectors.spaces.layout import Layout
 from rlbus.utils import arrays
-from rlbus.utils.trees import map_leaves
+from rlbus.utils.trees import map_leaves, take_rows
 from rlbus.utils.types import Tree
 
 _SIDE_BY_SIDE = 64  # episodes, where each step depends on the one before
@@ -79,9 +78,9 @@ def _side_by_side(replayer: Replayer, episodes: list[Windows]) -> None:
         slots = np.flatnonzero(lengths > t)
         rows = starts[slots] + t
         before = rows - slots - 1  # each episode has one action fewer than it has observations
-        action, extra = (_taken(one, before) if t else None for one in (actions, extras))
+        action, extra = (take_rows(one, before) if t else None for one in (actions, extras))
         first, named = np.full(len(slots), t == 0), slots if replayer.is_all_stock else None
-        replayer.step(_taken(obs, rows), action, rewards[rows], extra, first, named)
+        replayer.step(take_rows(obs, rows), action, rewards[rows], extra, first, named)
 
 
 def _joined(windows: Iterable[Tree]) -> Tree:
@@ -89,7 +88,3 @@ def _joined(windows: Iterable[Tree]) -> Tree:
     if not windows:
         return None
     return map_leaves(lambda *parts: arrays.concat([part[0, ...] for part in parts]), *windows)
-
-
-def _taken(column: Tree, rows: Any) -> Tree:
-    return None if column is None else map_leaves(lambda leaf: arrays.take(leaf, rows), column)

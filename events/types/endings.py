@@ -83,17 +83,18 @@ class EpisodesEnded(StepEvent):
         """Gather the endings of one step, source and runner."""
         episodes, last = [event.episode for event in events], events[-1]
         is_game = last.episode.agent_id is not None
-        return cls(
+        batch = cls(
             **_totals_of(events),
             terminated=[episode.is_terminated for episode in episodes],
             truncated=[episode.is_truncated for episode in episodes],
-            custom=custom_columns(episodes),
             tick=tick,
             agent_ids=[episode.agent_id for episode in episodes] if is_game else None,
             policy_ids=[episode.policy_id for episode in episodes] if is_game else None,
             game_return=last.game_return,
             game_length=last.game_length,
         )
+        batch.custom = custom_columns(episodes)  # which need no second conversion
+        return batch
 
     def singly(self) -> list[EpisodeEnd]:
         """Return `events`. If there are none yet, build episodes that know only their totals."""

@@ -10,9 +10,10 @@ from typing import Any
 from urllib.parse import quote, urlparse
 
 from rlbus.events import AlgorithmEnd, Bus
-from rlbus.handlers.loggers.tracker import NEEDS_THE_END, Row, Tracker, as_utf8
+from rlbus.handlers.loggers.tracker import NEEDS_THE_END, Row, Tracker
 from rlbus.traces import without_secrets
 from rlbus.utils.extras import needs_extra
+from rlbus.utils.text import as_utf8
 from rlbus.utils.trees import flat_items
 from rlbus.utils.types import StrPath
 

@@ -126,16 +126,16 @@ class Progress(Callback):
             if total and not ending:
                 left = max(total - clock.steps, 0) * seconds / steps
                 parts.append(f"{timedelta(seconds=round(min(left, 1e10)))} left")
-        if (mean := self._figures().get("episode_return_mean")) is not None:
+        if (mean := self._mean_return()) is not None:
             parts.append(f"return {number(mean)}")
         return printable(", ".join([*parts, ending] if ending else parts))
 
-    def _figures(self) -> dict[str, Any]:
-        """Those of `Metrics` reach back before a resume, and over all ranks."""
+    def _mean_return(self) -> Any:
+        """That of `Metrics` reaches back before a resume, and over all ranks."""
         for handler in self.bus.handlers:
             if isinstance(handler, Metrics) and handler.source == "train":
-                return dict(handler.peek())
-        return self._episodes.figures()
+                return handler.mean_return()
+        return self._episodes.figures().get("episode_return_mean")
 
     def _show(self, ending: str | None = None) -> None:
         file, clock = self._file or sys.stderr, self.bus.clock

@@ -16,6 +16,7 @@ from rlbus.events import AlgorithmEnd, AlgorithmInit, Bus, EvaluateEnd, Priority
 from rlbus.handlers.callback import Callback
 from rlbus.handlers.results import flat_numbers
 from rlbus.traces import as_recorded, without_secrets
+from rlbus.utils.text import as_utf8
 
 NEEDS_THE_END = ("source", "every", "once")
 """The filters that would have a failed run recorded as completed, with no config."""
@@ -179,8 +180,3 @@ class Tracker(Callback, ABC):
                     f"{type(error).__name__}: {self._hidden(str(error))}",
                     stacklevel=3,
                 )
-
-
-def as_utf8(text: str) -> str:
-    """Spell out lone surrogates, for which a tracker refuses a whole batch."""
-    return text.encode(errors="backslashreplace").decode()

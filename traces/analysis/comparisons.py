@@ -10,7 +10,7 @@ from attrs import Factory, define, frozen
 from rlbus.traces.analysis import inference
 from rlbus.traces.analysis.configurations import design_of, identity, seeds_of
 from rlbus.traces.analysis.runs import Rows, Run
-from rlbus.traces.analysis.scores import Member, Scoring, scored
+from rlbus.traces.analysis.scores import Member, Scoring, counted, scored
 from rlbus.traces.format.reading import TraceError
 from rlbus.utils.text import nearest
 
@@ -107,15 +107,6 @@ def compare(runs: Sequence[Run], scoring: Scoring) -> Comparison:
         _rank(ranked, scoring.mode, is_by_iqm=len(tasks) > 1)
     groups = ranked + [group for group in groups if not group.tasks]
     return Comparison(scoring, groups, tasks, design.ignored, unit)
-
-
-def counted(members: Iterable[Member]) -> dict[str, list[Member]]:
-    """Return the runs whose scores count, by task."""
-    found = defaultdict(list)
-    for member in members:
-        if not member.left_out:
-            found[member.task].append(member)
-    return dict(sorted(found.items()))
 
 
 def repeated_seeds(group: Group, ignored: Sequence[str]) -> list[list[Member]]:

@@ -1,5 +1,6 @@
 """Telling from their configs which task each run played, and which runs repeat one another."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
@@ -62,11 +63,13 @@ def seeds_of(config: Config) -> Config:
     {'SEED': 1, 'env/rngSeed': 2}
     """
     return {
-        key: value
-        for key, value in config.items()
-        if any(map(_SEED.fullmatch, re.split(r"[/.]", key.lower().replace("-", "_"))))
-        and not isinstance(value, bool)
+        key: value for key, value in config.items() if _is_seed(key) and not isinstance(value, bool)
     }
+
+
+@functools.lru_cache(maxsize=4096)  # the runs of a sweep have the same keys
+def _is_seed(key: str) -> bool:
+    return any(map(_SEED.fullmatch, re.split(r"[/.]", key.lower().replace("-", "_"))))
 
 
 def identity(value: Any) -> str:

@@ -4,6 +4,7 @@ import math
 import warnings
 from array import array
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from rlbus.traces.analysis.figures import settings_of
 from rlbus.traces.analysis.legs import Leg, Reading, Wanted, read_legs
 from rlbus.traces.format.reading import Line, Reader, TraceWarning
+from rlbus.utils.text import as_utf8
 
 Rows = NDArray[np.float64]
 
@@ -60,9 +62,9 @@ class Run:
     @property
     def trace(self) -> str:
         """The name of its file, as text that can be written anywhere."""
-        return self.reader.name.encode(errors="backslashreplace").decode()
+        return as_utf8(self.reader.name)
 
-    @property
+    @cached_property
     def config(self) -> dict[str, Any]:
         """The latest config, under names such as `"a/b"`."""
         return next((config for _, config in reversed(self.configs())), {})

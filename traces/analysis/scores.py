@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -72,16 +72,21 @@ def scored(runs: Sequence[Run], tasks: Sequence[str], scoring: Scoring) -> tuple
         for member in members:
             member.step = member.end = len(member.rows)
             member.rows[:, 1] = np.arange(1, member.end + 1)
-    counted = defaultdict(list)
-    for member in members:
-        if not member.left_out:
-            counted[member.task].append(member)
     if scoring.at != "end":
-        for task in counted.values():
+        for task in counted(members).values():
             step = min(member.end for member in task) if scoring.at is None else scoring.at
             for member in task:
                 _score_at(member, step, unit, scoring)
     return members, unit
+
+
+def counted(members: Iterable[Member]) -> dict[str, list[Member]]:
+    """Return the runs whose scores count, by task."""
+    found = defaultdict(list)
+    for member in members:
+        if not member.left_out:
+            found[member.task].append(member)
+    return dict(sorted(found.items()))
 
 
 def running(member: Member) -> tuple[Rows, Rows]:

@@ -21,6 +21,7 @@ import numpy as np
 import orjson
 
 from rlbus.utils import arrays
+from rlbus.utils.text import as_utf8
 
 MAX_LINE_BYTES = 2**16 - 256
 """The longest encoded line: under 64 KiB, with room for the marks on a first line."""
@@ -142,11 +143,6 @@ def _str(value: Any) -> str:
         return type_name(value)
 
 
-def _valid(text: str) -> str:
-    """Spell out lone surrogates, which UTF-8 cannot hold."""
-    return str.encode(text, errors="backslashreplace").decode()
-
-
 class _Walk:
     """One attempt at a line, under one set of limits."""
 
@@ -207,7 +203,7 @@ class _Walk:
         taken = {key for key in value if type(key) is str}
         for key, item in value.items():
             whole = _str(key)
-            name = _valid(whole[: self.limits.key])
+            name = as_utf8(whole[: self.limits.key])
             if type(key) is not str or name != key:
                 if name in taken:
                     name = f"{name} #{len(plain)}"
@@ -228,7 +224,7 @@ class _Walk:
             raise
         except Exception as error:  # whatever a foreign object's methods raise
             self.cut[path] = f"unprintable ({type(error).__name__})"
-            return _valid(type_name(value))
+            return as_utf8(type_name(value))
 
     def convert(self, value: Any, path: str, depth: int) -> Any:
         if value is None or type(value) in (bool, orjson.Fragment):
@@ -265,7 +261,7 @@ class _Walk:
     def nested(self, owner: Any, content: Collection[Any], path: str, depth: int) -> Any:
         if depth > self.limits.depth or id(owner) in self.within:
             self.cut[path] = "cycle" if id(owner) in self.within else "too deep"
-            return _valid(type_name(owner))
+            return as_utf8(type_name(owner))
         self.within.append(id(owner))
         try:
             if type(content) is dict:
@@ -302,7 +298,7 @@ class _Walk:
             self.cut[path] = f"{size - limit} of {size} characters"
             value = f"{value[: limit // 2]}…{value[-(limit // 2) :]}"
         self.spend(len(value) // 8)
-        return _valid(value)
+        return as_utf8(value)
 
     def array(self, value: Any, path: str, depth: int) -> Any:
         """Take a NumPy array, or another library's tensor without moving a large and finite one."""

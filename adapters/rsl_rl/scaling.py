@@ -33,21 +33,26 @@ Group = tuple[str, ...]
 
 
 class Scaling(nn.Module):
-    """Gives `(x - shift) / scale`, held between `low` and `high`."""
+    """Gives `(x - shift) / scale`, held between `low` and `high`.
+
+    Where `skips` is set, a value that is not finite gives 0.
+    """
 
     shift: Tensor
     scale: Tensor
     low: Tensor
     high: Tensor
+    skips: Tensor
 
-    def __init__(self, shift: Any, scale: Any, low: Any, high: Any) -> None:
+    def __init__(self, shift: Any, scale: Any, low: Any, high: Any, skips: Any = False) -> None:
         super().__init__()
-        arrays = np.broadcast_arrays(shift, scale, low, high)
-        for name, array in zip(("shift", "scale", "low", "high"), arrays, strict=True):
+        arrays = np.broadcast_arrays(shift, scale, low, high, skips)
+        for name, array in zip(("shift", "scale", "low", "high", "skips"), arrays, strict=True):
             self.register_buffer(name, torch.tensor(array, dtype=torch.float32))
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.minimum(torch.maximum((x - self.shift) / self.scale, self.low), self.high)
+        y = torch.minimum(torch.maximum((x - self.shift) / self.scale, self.low), self.high)
+        return torch.where((self.skips > 0) & ~torch.isfinite(x), torch.zeros_like(y), y)
 
     def undo(self, y: Tensor) -> Tensor:
         return y * self.scale + self.shift
@@ -82,10 +87,11 @@ def of_observations(pipeline: Pipeline) -> dict[Group, Scaling]:
     for one in pipeline.connectors():
         if isinstance(one, MeanStdFilter):
             limit = np.inf if one.clip is None else one.clip
+            skips = one.non_finite == "skip"
             pairs = zip(leaves_with_paths(one.mean), leaves(one.var), strict=True)
             for (group, mean), var in pairs:
                 scale = np.sqrt(var) + EPSILON if one.destd else 1
-                scalings[group] = Scaling(mean * one.demean, scale, -limit, limit)
+                scalings[group] = Scaling(mean * one.demean, scale, -limit, limit, skips)
     return scalings
 
 

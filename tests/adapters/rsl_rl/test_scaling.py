@@ -81,12 +81,17 @@ class OwnExport(OnPolicyRunner):
 
 @pytest.mark.filterwarnings("ignore:Exporting a model to ONNX", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize(
-    ("actor", "clamp"), [("MLPModel", NormalizeActions), ("RNNModel", ClipActions)]
+    ("actor", "clamp", "non_finite"),
+    [
+        ("MLPModel", NormalizeActions, "raise"),
+        ("RNNModel", ClipActions, "raise"),
+        ("MLPModel", NormalizeActions, "skip"),
+    ],
 )
-def test_the_runners_exports_act_on_raw_observations(bus, tmp_path, actor, clamp):
+def test_the_runners_exports_act_on_raw_observations(bus, tmp_path, actor, clamp, non_finite):
     onnxruntime = pytest.importorskip("onnxruntime")
     torch.manual_seed(0)
-    pipeline = Pipeline([MeanStdFilter(clip=1.5, keys=["policy"]), clamp()])
+    pipeline = Pipeline([MeanStdFilter(clip=1.5, non_finite=non_finite, keys=["policy"]), clamp()])
     env = wrap(Toll(), bus, pipeline, action_space=Box(-0.25, 4, (1,)))
     groups = {"actor": ["critic", "policy"], "critic": ["critic"]}
     runner = ppo(env, actor=actor, runner=OwnExport, obs_groups=groups)
@@ -97,7 +102,10 @@ def test_the_runners_exports_act_on_raw_observations(bus, tmp_path, actor, clamp
     script = torch.jit.load(tmp_path / "policy.pt")
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     policy, served, actions = runner.get_inference_policy(), pipeline.frozen(), set()
-    for raw in 3 + 5 * torch.randn(20, 1, 3):
+    rows = 3 + 5 * torch.randn(20, 1, 3)
+    if non_finite == "skip":
+        rows[:3, 0, 1] = torch.tensor([np.nan, np.inf, -np.inf])
+    for raw in rows:
         policy.reset()
         script.reset()
         seen = served.start({"critic": raw[0, :1].numpy(), "policy": raw[0, 1:].numpy()})

@@ -42,18 +42,20 @@ def find_transcripts(path: StrPath, *, skip_bad: bool = False) -> list[Transcrip
     readers = [TranscriptReader(one, skip_bad=skip_bad) for one in files if is_transcripts(one)]
     if not readers:
         runs = runs_in(find_traces(path, skip_bad=skip_bad))
-        readers = [reader for run in runs for reader in transcripts_of(run, skip_bad=skip_bad)]
+        readers = transcripts_of(*runs, skip_bad=skip_bad)
     if not readers:
         raise TraceError(f"{path} has no transcripts; rlbus.handlers.Transcripts writes them")
     return readers
 
 
-def transcripts_of(run: Run, *, skip_bad: bool = False) -> list[TranscriptReader]:
-    """Return a reader for each file that a run's trace names, or raise `TraceError`."""
-    found: dict[tuple[Path, str | None], None] = {}
-    for leg in run.legs:
-        for name, run_id in leg.transcripts:
-            found[_located(Path(name), run), run_id] = None
+def transcripts_of(*runs: Run, skip_bad: bool = False) -> list[TranscriptReader]:
+    """Return a reader for each file that the runs' traces name, or raise `TraceError`."""
+    found = dict.fromkeys(  # a fine-tuning has the id of the run that it starts from
+        (_located(Path(name), run), run_id)
+        for run in runs
+        for leg in run.legs
+        for name, run_id in leg.transcripts
+    )
     return [TranscriptReader(path, run_id, skip_bad=skip_bad) for path, run_id in found]
 
 

@@ -333,3 +333,12 @@ def test_mistakes_are_refused_and_spoil_no_file(path):
         bus.emit(TrainResult())
     with pytest.raises(TraceError, match="has no transcripts"):
         returns(trace)
+
+
+def test_two_runs_of_one_lineage_give_each_rollout_once(path):
+    with launch(path) as (bus, checkpoint), bus.run("first"):
+        play(bus, 1, 2)
+        saved = checkpoint.save()
+    with launch(path, saved) as (bus, _), bus.run("fine-tuning"):
+        play(bus, 3)
+    assert returns(path.with_name("trace.jsonl")) == returns(path) == [1, 2, 3]

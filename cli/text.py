@@ -57,7 +57,8 @@ def timeline_row(line: Line) -> tuple[str, str, str]:
     if line["event"].startswith("episode_"):
         data.pop("env", None)  # the same on every line
     if line["event"] == "algorithm_end":
-        data["stops"] = ",".join(dict.fromkeys(str(one["kind"]) for one in data["stops"])) or None
+        kinds = dict.fromkeys(str(one["kind"]) for one in data.get("stops", ()))
+        data["stops"] = ",".join(kinds) or None
     episode = data.pop("episode") if isinstance(data.get("episode"), dict) else None
     if episode is not None:
         shown: tuple[str, ...] = ("agent_id",)

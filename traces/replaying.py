@@ -180,7 +180,7 @@ class _Builder:
         if issubclass(cls, EpisodeEnd | EpisodesEnded):
             data = {name: value for name, value in data.items() if name not in ("more", "tick")}
         if issubclass(cls, AlgorithmEnd):
-            data["stops"] = tuple(Stop(**stop) for stop in data["stops"])
+            data["stops"] = tuple(Stop(**stop) for stop in data.get("stops", ()))
         if issubclass(cls, HandlerFailed):
             failed = data["failed_event"]
             try:

@@ -214,3 +214,17 @@ def test_a_file_of_format_1_is_still_read(bus):
     assert ends == [("train", 3.0), ("train", 2.0), ("eval", 8.0)]
     assert results == ["{'loss': 0.5}", "{'loss': nan}"]
     assert (bus.clock.steps, bus.clock.episodes, bus.clock.iterations) == (5, 2, 2)
+
+
+def test_lines_that_lack_stops_or_custom_columns_are_read(bus, process, path, rlbus):
+    with process(episodes="batched") as loop, loop.bus.run("ppo"):
+        loop.iterate(7)
+    text = path.read_text()
+    assert ',"stops":[]' in text and ',"custom":{}' in text
+    path.write_text(text.replace(',"stops":[]', "").replace(',"custom":{}', ""))
+    assert "status=completed" in rlbus("show", path).out
+    rlbus("export", path, "--to=csv", "--table=episodes", "-o", table := path.with_suffix(".csv"))
+    assert len(table.read_text().splitlines()) == 2
+    stops = heard(bus, AlgorithmEnd, what=lambda event: event.stops)
+    replay(path, bus)
+    assert stops == [()]

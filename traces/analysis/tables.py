@@ -141,7 +141,7 @@ def _batch(line: Line) -> list[Row]:
         | {"terminated": terminated, "truncated": truncated, "duration_s": None, "env_index": slot}
         for slot, total, length, terminated, truncated in zip(*map(data.get, COLUMNS), strict=True)
     ]
-    for key, column in data["custom"].items():
+    for key, column in data.get("custom", {}).items():
         for row, value in zip(rows, column, strict=True):
             row[f"custom/{key}"] = value
     return rows

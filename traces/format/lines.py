@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import attrs
 import orjson
 
-from rlbus.events import AlgorithmInit, Bus, EpisodesEnded, Event, event_name
+from rlbus.events import AlgorithmEnd, AlgorithmInit, Bus, EpisodesEnded, Event, Stop, event_name
 from rlbus.traces.format import batches
 from rlbus.traces.format.configs import by_value
 from rlbus.traces.format.encoding import MAX_LINE_BYTES, encode, type_name
@@ -52,6 +52,7 @@ _OPTIONAL = frozenset(
     }
 )
 _UNWRITTEN = frozenset({"source", "runner", "events"})
+_MAX_STOPS = 8  # a longer list may be shortened to fit its line, and readers need each kind
 _OF_AN_EPISODE = frozenset({"episode", "env_index", "env", "more", "tick"})
 
 
@@ -182,6 +183,11 @@ def data_of(event: Event) -> dict[str, Any]:
             data[name] = type_name(value)
     if isinstance(event, AlgorithmInit):
         data["config"] = by_value(event.config)
+    elif isinstance(event, AlgorithmEnd) and len(event.stops) > _MAX_STOPS:
+        firsts: dict[tuple[str, bool], Stop] = {}
+        for stop in event.stops:
+            firsts.setdefault((stop.kind, stop.undone), stop)
+        data["stops"] = list(firsts.values())
     return data
 
 

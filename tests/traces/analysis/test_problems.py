@@ -167,3 +167,14 @@ def test_signals_aborted_episodes_and_damage_are_told(process, path, rows):
     ]
     assert rows("aborted", "--skip-bad")[0].startswith("18 of 20 episodes were aborted")
     assert rows("damage", "--skip-bad") == ["4 damaged line(s) of the trace were skipped"]
+
+
+@pytest.mark.parametrize(("count", "words"), [(8, 9000), (60, 2000), (3000, 1)])
+def test_any_number_of_stops_leaves_the_trace_readable(process, summaries, count, words):
+    with process() as loop, loop.bus.run("ppo"):
+        for slot in range(count - 1):
+            loop.bus.request_stop(f"slot {slot} " + "is done " * words)
+        loop.bus.request_stop("loss is nan", "nan")
+    (run,) = summaries()
+    assert [stop["kind"] for stop in run["stops"]] == ["user"] * (7 if count == 8 else 1) + ["nan"]
+    assert run["stops"][0]["reason"].startswith("slot 0 ") and run["stopped_for_nan"]

@@ -38,10 +38,13 @@ class Game:
         """Under `EpisodicLifeEnv` a reset goes on with the game, which only `goes_on` can tell."""
         return self._frame is not None and not self._is_over
 
-    def goes_on(self, raw: Raw) -> bool:
-        """Tell from a reset's info whether it has left the emulator's game running."""
+    def goes_on(self, raw: Raw, points: float | None) -> bool:
+        """Tell whether a reset has left the game running. If so, the `points` won in it count."""
+        if points is None:  # it ended in there, and the info may be of before the real reset
+            return False
         if self._frame is not None and raw.info.get(_FRAME, 0) > self._frame:
             self._lost_a_life = False
+            self._owed[None] += points
             return True
         if self._lost_a_life:  # and that did end the game
             self._writer.episodes[None].is_terminated = True

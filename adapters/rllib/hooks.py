@@ -161,7 +161,7 @@ class _Hooks(RLlibCallback):
     def on_episode_start(self, *, episode: Any, env_index: int, **given: Any) -> None:
         raw = self._tap(env_index).read(env_index)
         if game := self._undecided.pop(env_index, None):
-            if self._games[env_index].goes_on(raw):
+            if self._games[env_index].goes_on(raw, self._tap(env_index).points(env_index)):
                 return
             self._begin(env_index, game)
         self._games[env_index].start(raw, episode)

@@ -368,6 +368,7 @@ def test_an_atari_episode_is_a_whole_game(ends):
             super().__init__(gym.wrappers.DtypeObservation(env, np.float32))
 
     runner, bus = runner_with_bus(ppo(Breakout).debugging(seed=0))
+    runner.env.action_space.seed(5)  # with which a point falls in a step that `reset` takes
     while len(scores) < 3 or not any(scores):
         runner.sample(num_timesteps=40, random_actions=True, force_reset=ends == "each life")
     runner.sample(num_timesteps=1, random_actions=True)
@@ -375,4 +376,28 @@ def test_an_atari_episode_is_a_whole_game(ends):
     returns = [end.episode.get_return() for end in heard(bus, ev.EpisodeEnd)]
     assert len(returns) == bus.clock.episodes >= 3 and returns == scores[: len(returns)]
     assert len(heard(bus, ev.EpisodeAborted)) <= 1
+    assert_each_ends_once(bus)
+
+
+def test_a_game_that_ends_within_a_reset_is_not_joined_to_the_next():
+    gym.register_envs(pytest.importorskip("ale_py"))
+
+    class Breakout(gym.Wrapper):
+        def __init__(self, config):
+            env = gym.make("ALE/Breakout-v5", obs_type="ram", frameskip=8)
+            env = FireResetEnv(EpisodicLifeEnv(env))
+            super().__init__(gym.wrappers.DtypeObservation(env, np.float32))
+
+        def reset(self, *, seed=None, options=None):
+            obs, info = self.env.reset(seed=seed, options=options)
+            lives.append(info["lives"])
+            return obs, info
+
+    lives = []
+    runner, bus = runner_with_bus(ppo(Breakout).debugging(seed=0))
+    runner.env.action_space.seed(31)  # with which the second game ends so
+    while 0 not in lives and bus.clock.steps < 400:
+        runner.sample(num_timesteps=40, random_actions=True, force_reset=True)
+    assert 0 in lives and len(heard(bus, ev.EpisodeAborted)) == 1
+    runner.stop()
     assert_each_ends_once(bus)
